@@ -1,0 +1,192 @@
+"""The seam between the engine and a kind of device.
+
+A `Backend` is a small picklable object that the parent holds, and it imports no framework. The
+objects that it makes (`Arrays`, `Compiler`, `Runtime`) do, and live only in child processes.
+"""
+
+import sys
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, ClassVar, Protocol, TypeAlias
+
+from autoresearch.task import Array, Task
+from autoresearch.trial import Resources, Status
+
+Run: TypeAlias = Callable[..., object]
+"""A kernel's `run` with its parameters and options bound."""
+
+Inputs: TypeAlias = Sequence[Array | float]
+
+
+@dataclass(frozen=True)
+class Device:
+    name: str
+    """The model. A run resumes only on a device of the same name."""
+    timed: bool
+    """False where the hardware is absent, and kernels are only checked."""
+    memory_bytes: int
+    dtypes: list[str]
+    traits: dict[str, int]
+    """What a kernel's `supports` sees as `case.device`."""
+    versions: dict[str, str]
+    note: str = ""
+    """What a reader must know to take the figures rightly."""
+    warnings: list[str] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Ceilings:
+    """Measured on the device, at one dtype."""
+
+    bytes_per_s: float
+    flops_per_s: float
+
+    def floor_seconds(self, workload: Task) -> float:
+        return max(workload.bytes / self.bytes_per_s, workload.flops / self.flops_per_s)
+
+
+@dataclass(frozen=True)
+class Layout:
+    shape: tuple[int, ...]
+    dtype: str
+    address: int
+
+
+class Arrays(Protocol):
+    """The little that the engine needs from a framework beyond the Array API."""
+
+    @property
+    def xp(self) -> Any: ...
+
+    def raw(self, size: int) -> Array:
+        """Uninitialised bytes on the device, aligned as the framework's own arrays are."""
+
+    def typed(self, raw: Array, shape: tuple[int, ...], dtype: str) -> Array:
+        """A contiguous array over those bytes."""
+
+    def host(self, memory: memoryview) -> Array:
+        """Bytes over the host's memory, which can be assigned to and from the device's."""
+
+    def normal(self, count: int, seed: int) -> Array:
+        """Standard normal float32 values."""
+
+    def layout(self, value: object) -> Layout | None:
+        """None unless `value` is a plain array on the device."""
+
+    def wait(self) -> None:
+        """Return once the device has finished all that it was given."""
+
+
+class Ledger(Protocol):
+    """The engine's record of one call, which a `Runtime` fills in."""
+
+    launches: int
+
+    def allocate(self, size: int) -> Array:
+        """Bytes between guard bands, for an allocation that the kernel makes."""
+
+    def rewind(self) -> None:
+        """The call is about to be made again, and may have the same memory again."""
+
+    def refuse(self, operation: str) -> None:
+        """The kernel asked its framework to compute. Raises."""
+
+
+class Batch(Protocol):
+    """One call on each of several input sets, ready to be timed as a whole."""
+
+    outputs: Sequence[object]
+
+    def run(self, repeats: int) -> float:
+        """Empty the cache, make the calls, and return the device's seconds for them."""
+
+
+class Compiler(Protocol):
+    """Builds kernels into the shared cache without using the device."""
+
+    imports: Mapping[str, object]
+    """Modules that a kernel gets in place of the real ones."""
+
+    def aim(self, device: Device) -> None:
+        """Name the device to build for. Called before each kernel file is run."""
+
+    def compile(self, run: Run, workload: Task) -> Resources:
+        """Build all that a call would launch. Raises `Rejection` if it cannot fit or compile."""
+
+    def classify(self, error: BaseException) -> Status: ...
+
+
+class Runtime(Protocol):
+    """Runs kernels. With a ledger of None the caller is a baseline, and is not watched."""
+
+    arrays: Arrays
+    imports: Mapping[str, object]
+    protected: Sequence[object]
+    """Modules and classes whose functions a kernel must not replace."""
+
+    def verify(self, run: Run, inputs: Inputs, ledger: Ledger | None) -> object:
+        """Make one call, entering its allocations, launches and library work in `ledger`."""
+
+    def time(self, run: Run, slots: Sequence[Inputs], ledgers: Sequence[Ledger | None]) -> Batch:
+        """Prepare a call on each of `slots`, each entered in its own ledger."""
+
+    def classify(self, error: BaseException) -> Status: ...
+
+
+class Backend(ABC):
+    """Its folder holds `kernels/<task>/*.py`, `baselines/<task>/*.py` and `specimens/`."""
+
+    name: ClassVar[str]
+    priority: ClassVar[int]
+    """Of the backends whose hardware is present, the highest is the default."""
+    allowed_imports: ClassVar[tuple[str, ...]]
+    """Modules that kernels may import, with their submodules."""
+    refused_names: ClassVar[tuple[str, ...]] = ()
+    """Dotted names inside those that kernels may not use."""
+    asynchronous: ClassVar[bool] = True
+    """Whether a call returns before its work ends, so that it has a launch cost of its own."""
+
+    @property
+    def folder(self) -> Path:
+        return Path(str(sys.modules[type(self).__module__].__file__)).parent
+
+    @property
+    def helpers(self) -> Mapping[str, str]:
+        """For each import line of a public helper, the source that `best.py` holds instead."""
+        return {}
+
+    def environment(self, cache: Path | None) -> dict[str, str]:
+        """Variables for child processes. Those that load candidates share the folder `cache`."""
+        return {}
+
+    def rivals(self, own_processes: int) -> str | None:
+        """A warning if something else is using the device. Called while we leave it idle."""
+        return None
+
+    @abstractmethod
+    def is_present(self) -> bool: ...
+
+    @abstractmethod
+    def describe(self) -> Device:
+        """Called in the judge. Raises `UsageError` if something must be installed."""
+
+    @abstractmethod
+    def measure_ceilings(self, dtype: str) -> Ceilings: ...
+
+    @abstractmethod
+    def arrays(self) -> Arrays: ...
+
+    @abstractmethod
+    def compiler(self) -> Compiler: ...
+
+    @abstractmethod
+    def runtime(self) -> Runtime: ...
+
+    @abstractmethod
+    def export_guard(self, workload: Task, device: Device) -> str:
+        """For `best.py`: the source of `_accepts(array)`, true if the tuned kernel can take it.
+
+        It may use `functools` and what the framework's baseline imports.
+        """

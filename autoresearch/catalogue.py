@@ -1,0 +1,38 @@
+"""Finding and loading kernel files: a backend's own, and a user's."""
+
+import ast
+from pathlib import Path
+
+from autoresearch.backend import Backend
+from autoresearch.errors import UsageError
+from autoresearch.kernel import Kernel, read_source
+from autoresearch.task import Task
+
+FRAMEWORK = "framework.py"
+"""The baseline that every task has. It sets tolerances, and is the fallback in `best.py`."""
+
+
+def load_kernel(path: Path, backend: Backend) -> Kernel:
+    source = read_source(path)
+    for line, inlined in backend.helpers.items():
+        # An unaltered helper in a `best.py` stands for its import. Lines keep their numbers.
+        source = source.replace(inlined, line + "\n" * inlined.count("\n"))
+    return Kernel.parse(path.name, source)
+
+
+def shipped_kernels(backend: Backend, task: str) -> list[Kernel]:
+    paths = sorted((backend.folder / "kernels" / task).glob("*.py"))
+    return [load_kernel(path, backend) for path in paths]
+
+
+def baselines(backend: Backend, workload: Task) -> list[Kernel]:
+    """The libraries' versions, the framework's own first. Each is named by its docstring."""
+    folder = backend.folder / "baselines" / workload.name
+    if not (folder / FRAMEWORK).is_file():
+        raise UsageError(f"backend {backend.name} has no task {workload.name}: see `list`")
+    found = []
+    for path in sorted(folder.glob("*.py"), key=lambda path: (path.name != FRAMEWORK, path)):
+        source = read_source(path)
+        title = ast.get_docstring(ast.parse(source)) or path.stem
+        found.append(Kernel.parse(title.splitlines()[0], source))
+    return [kernel for kernel in found if not kernel.unserved_option(workload)]

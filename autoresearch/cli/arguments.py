@@ -1,0 +1,59 @@
+"""Splits a command line into what is ours and what is Hydra's."""
+
+import os
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from autoresearch.errors import UsageError, unknown
+
+# The paths that each command takes. They are literal: Hydra neither parses nor interpolates them.
+_PATHS = {"search": ("run", "start"), "check": ("kernel",), "doctor": (), "list": ()}
+_SWITCHES = ("-m", "--multirun", "--resolve")
+_VALUED = ("--cfg", "-c", "--config-dir", "-cd", "--package", "-p")
+
+
+@dataclass
+class Arguments:
+    command: str = "search"
+    paths: dict[str, Path] = field(default_factory=dict)
+    overrides: list[str] = field(default_factory=list)
+    flags: list[str] = field(default_factory=list)
+
+    @property
+    def sweep(self) -> bool:
+        return "-m" in self.flags or "--multirun" in self.flags
+
+    def has(self, key: str) -> bool:
+        return any(override.partition("=")[0] == key for override in self.overrides)
+
+
+def parse(words: list[str]) -> Arguments:
+    parsed = Arguments()
+    remaining = iter(words)
+    for word in remaining:
+        key, equals, value = word.partition("=")
+        key = key.strip()
+        if key in _VALUED:
+            parsed.flags += [key, value if equals else next(remaining, "")]
+        elif word in _SWITCHES:
+            parsed.flags.append(word)
+        elif word.startswith("-"):
+            raise UsageError(f"unknown flag {key!r}: settings are written key=value; see --help")
+        elif any(key in keys for keys in _PATHS.values()) and equals:
+            if not value:
+                raise UsageError(f"{key}= needs a path")
+            parsed.paths[key] = Path(os.path.expanduser(value))
+        elif equals:
+            value = value.strip().lower() if key in ("task", "backend") else value.strip()
+            parsed.overrides.append(f"{key}={value}")
+        elif parsed.command == "search" and word.lower() in _PATHS:
+            parsed.command = word.lower()
+        else:
+            mistake = unknown("command", word, set(_PATHS) - {"search"})
+            raise UsageError(f"{mistake}; settings are written key=value, such as task=gemm")
+    for key in parsed.paths.keys() - _PATHS[parsed.command]:
+        owner = next(command for command, keys in _PATHS.items() if key in keys)
+        raise UsageError(f"{key}= belongs to {owner}, not to {parsed.command}; see --help")
+    if parsed.sweep and parsed.command != "search":
+        raise UsageError(f"-m sweeps searches, not {parsed.command}")
+    return parsed

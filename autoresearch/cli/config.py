@@ -1,0 +1,104 @@
+"""From Hydra's configuration to the engine's typed objects."""
+
+import dataclasses
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, TypeVar
+
+import hydra.utils
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+import autoresearch
+from autoresearch.backend import Backend
+from autoresearch.errors import UsageError, unknown
+from autoresearch.settings import Budget, JudgeSettings, SearchSettings
+from autoresearch.task import Task
+
+T = TypeVar("T")
+
+CONF = next(Path(root, "conf") for root in autoresearch.__path__ if Path(root, "conf").is_dir())
+# Keys that the command line reads, and the group's class does not.
+_OWN_KEYS = ("name", "_target_", "default_sizes", "default_dtype")
+
+OmegaConf.register_new_resolver(
+    "size_for", lambda sizes, _root_: sizes[_root_.backend.default_sizes], replace=True
+)
+
+
+@dataclasses.dataclass(frozen=True)
+class Settings:
+    task: Task
+    backend: Backend
+    budget: Budget
+    search: SearchSettings
+    judge: JudgeSettings
+    seed: int
+
+
+def resolved(config: DictConfig) -> dict[str, Any]:
+    return {str(k): v for k, v in dict(OmegaConf.to_container(config, resolve=True) or {}).items()}
+
+
+def build(values: Mapping[str, Any]) -> Settings:
+    known = [field.name for field in dataclasses.fields(Settings)]
+    for key in values.keys() - known:
+        raise unknown("key", key, known)
+    if type(values["seed"]) is not int:
+        raise UsageError(f"seed={values['seed']} must be a whole number")
+    return Settings(
+        task=targeted("task", values["task"]),
+        backend=targeted("backend", values["backend"]),
+        budget=typed("budget", values["budget"], Budget),
+        search=typed("search", values["search"], SearchSettings),
+        judge=typed("judge", values["judge"], JudgeSettings),
+        seed=values["seed"],
+    )
+
+
+def targeted(group: str, values: Mapping[str, Any]) -> Any:
+    try:
+        schema = hydra.utils.get_class(values["_target_"])
+    except (KeyError, ImportError, ValueError) as error:
+        raise UsageError(f"the {group}'s _target_ must name a class: {error}") from None
+    return typed(group, values, schema)
+
+
+def typed(group: str, values: Any, schema: type[T]) -> T:
+    if not isinstance(values, Mapping):
+        raise UsageError(f"{group} is a group of keys: write {group}.KEY=VALUE")
+    given = {key: value for key, value in values.items() if key not in _OWN_KEYS}
+    known = [field.name for field in dataclasses.fields(schema)]  # type: ignore[arg-type]
+    for key in given.keys() - known:
+        raise unknown("key", f"{group}.{key}", [f"{group}.{name}" for name in known])
+    try:
+        built = OmegaConf.to_object(OmegaConf.merge(OmegaConf.structured(schema), given))
+    except OmegaConfBaseException as error:
+        raise UsageError(f"{group}.{error.key}: {str(error).splitlines()[0]}") from None
+    assert isinstance(built, schema)
+    return built
+
+
+def choices(group: str) -> dict[str, DictConfig]:
+    """The shipped options of a configuration group, unresolved."""
+    loaded = {path.stem: OmegaConf.load(path) for path in sorted((CONF / group).glob("*.yaml"))}
+    return {name: option for name, option in loaded.items() if isinstance(option, DictConfig)}
+
+
+def backends() -> dict[str, Backend]:
+    return {name: targeted("backend", resolved(o)) for name, o in choices("backend").items()}
+
+
+def with_backend(overrides: list[str]) -> list[str]:
+    """Where the overrides name no backend, adds the best that this machine has."""
+    if any(override.startswith("backend=") for override in overrides):
+        return overrides
+    ranked = sorted(backends().items(), key=lambda item: item[1].priority, reverse=True)
+    return [next(f"backend={name}" for name, backend in ranked if backend.is_present()), *overrides]
+
+
+def default_task(name: str, backend: str, **changes: object) -> Task:
+    """A shipped task as it would be on a shipped backend."""
+    both = OmegaConf.create({"task": choices("task")[name], "backend": choices("backend")[backend]})
+    task: Task = targeted("task", resolved(both)["task"] | changes)
+    return task

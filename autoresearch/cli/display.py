@@ -1,0 +1,120 @@
+"""The terminal: a live panel when there is one, and plain lines when piped."""
+
+import time
+from types import TracebackType
+from typing import Self
+
+from rich.console import Console, Group, RenderableType
+from rich.live import Live
+from rich.progress_bar import ProgressBar
+from rich.spinner import Spinner
+from rich.text import Text
+
+from autoresearch.backend import Device
+from autoresearch.report import wording
+from autoresearch.text import printable
+from autoresearch.search.progress import Observer, Standing
+from autoresearch.trial import Status, Trial, Verdict
+
+_PLAIN_INTERVAL_S = 10.0
+_FAILURES_SHOWN = 3
+
+
+class Display(Observer):
+    def __init__(self) -> None:
+        self._console = Console(highlight=False, soft_wrap=True)
+        self._spinner = Spinner("dots")
+        self._live = Live(self._spinner, console=self._console, transient=True)
+        self._next_plain = time.monotonic() + _PLAIN_INTERVAL_S
+        self._leaders: dict[str, Trial] = {}
+        self._failures = 0
+
+    def __enter__(self) -> Self:
+        if self._console.is_terminal:
+            self._live.start()
+        return self
+
+    def __exit__(
+        self, kind: object, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        self._live.stop()
+
+    def say(self, text: str, style: str = "") -> None:
+        encoding = self._console.encoding
+        text = printable(text)
+        if not encoding.startswith("utf"):
+            text = text.replace("×", "x").replace("µ", "u")
+        self._console.print(Text(text.encode(encoding, "replace").decode(encoding), style))
+
+    def field(self, label: str, text: str) -> None:
+        self.say(f"  {label:<10} {text}")
+
+    def started(self, device: Device) -> None:
+        self.say(device.name, "bold")
+        if device.note:
+            self.say(device.note)
+
+    def doing(self, activity: str) -> None:
+        self._spinner.update(text=Text(activity))
+
+    def note(self, text: str) -> None:
+        self.say(text, "dim")
+
+    def warning(self, text: str) -> None:
+        self.say(f"warning: {text}", "yellow")
+
+    def baseline(self, standing: Standing) -> None:
+        assert standing.baseline is not None
+        assert standing.ceilings is not None
+        self.say(f"{standing.workload.label}: the baseline is {standing.baseline.name}")
+        self.field("libraries", wording.libraries(standing.baseline))
+        self.field("ceilings", wording.ceilings(standing.ceilings))
+
+    def trial(self, trial: Trial, standing: Standing, spent: float) -> None:
+        name = f"trial {trial.number}, {trial.kernel} {wording.settings(trial.params)}".strip()
+        if trial.status not in (Status.OK, Status.UNFIT):
+            self._failures += 1
+            if self._failures <= _FAILURES_SHOWN:
+                self.say(f"{name}: {trial.status}: {trial.message}", "red")
+            elif self._failures == _FAILURES_SHOWN + 1:
+                self.note("further failures go only to trials.jsonl and the report")
+        elif standing.baseline is None:
+            self.say(f"{name}: {trial.message or 'compiled, and passed the quick check'}")
+        leader = self._leaders.setdefault(trial.workload, trial)
+        if (trial.speedup or 0) > (leader.speedup or 0):
+            self._leaders[trial.workload] = trial
+        status = self._status(standing)
+        parts: list[RenderableType] = [self._spinner, ProgressBar(1, spent, 60), Text(status)]
+        self._live.update(Group(*parts))
+        if not self._console.is_terminal and time.monotonic() > self._next_plain:
+            self._next_plain = time.monotonic() + _PLAIN_INTERVAL_S
+            self.say(f"[{spent:4.0%}] {status}")
+
+    def verdict(self, verdict: Verdict, standing: Standing) -> None:
+        text = verdict.message
+        if verdict.findings:
+            text = wording.verdict(verdict.findings.measurement)
+        elif verdict.decision == "rejected":
+            self._leaders.pop(standing.workload.label, None)
+        style = {"kept": "green", "reverted": "dim", "rejected": "red"}[verdict.decision]
+        self.say(f"trial {verdict.trial} {verdict.decision}: {text}", style)
+
+    def conclusion(self, title: str, verdict: str, lines: list[tuple[str, str]]) -> None:
+        self.say(f"\n{title}")
+        self.say(verdict, "bold")
+        for label, text in lines:
+            self.field(label, text)
+
+    def _status(self, standing: Standing) -> str:
+        parts = [f"{len(standing.trials)} trials"]
+        champion, baseline = standing.champion, standing.baseline
+        if champion and (measured := champion.findings.measurement):
+            parts.append(
+                f"best {measured.speedup.ratio:.3f}× {measured.baseline}, "
+                f"{measured.roofline_share:.0%} of the roofline"
+            )
+        leader = self._leaders.get(standing.workload.label)
+        if baseline and leader and leader.time_us:
+            share = baseline.floor_s * 1e6 / leader.time_us
+            parts.append(f"leading trial {leader.speedup:.2f}×, {share:.0%} (unconfirmed)")
+        return "; ".join(parts)

@@ -1,0 +1,77 @@
+"""Runs a function under Hydra, and turns Hydra's errors into one line each."""
+
+import os
+import re
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import hydra
+import yaml
+from hydra.core.hydra_config import HydraConfig
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.errors import HydraException, MissingConfigException, OverrideParseException
+from omegaconf import DictConfig
+from omegaconf.errors import OmegaConfBaseException
+
+from autoresearch.cli import config
+from autoresearch.errors import UsageError, unknown
+
+Job = Callable[[dict[str, Any], list[str]], float | None]
+"""Takes the resolved configuration and the job's overrides, and returns its objective."""
+
+
+def launch(job: Job, flags: list[str], overrides: list[str]) -> None:
+    @hydra.main(config_path=str(config.CONF), config_name="config", version_base="1.3")
+    def entry(composed: DictConfig) -> float | None:
+        return job(config.resolved(composed), list(HydraConfig.get().overrides.task))
+
+    # With this set, Hydra raises its errors where it would print them and exit with 1.
+    os.environ["HYDRA_FULL_ERROR"] = "1"
+    words, sys.argv = sys.argv, ["autoresearch", *flags, *overrides]
+    try:
+        entry()
+    except (HydraException, OmegaConfBaseException, yaml.YAMLError, UnicodeDecodeError) as error:
+        raise _usage_error(error, overrides) from None
+    finally:
+        sys.argv = words
+
+
+def is_sweep(override: str) -> bool:
+    try:
+        return OverridesParser.create().parse_overrides([override])[0].is_sweep_override()
+    except HydraException as error:
+        raise _usage_error(error, [override]) from None
+
+
+def literal(text: str) -> str:
+    """An override's value that Hydra will neither split nor interpolate."""
+    text = re.sub(r"(\\*)\$\{", r"\1\1\\${", text)
+    return "'" + re.sub(r"(\\*)('|$)", lambda m: 2 * m[1] + ("\\'" if m[2] else ""), text) + "'"
+
+
+def _usage_error(error: Exception, overrides: list[str]) -> UsageError:
+    text = str(error)
+    if isinstance(error, MissingConfigException) and error.options and error.missing_cfg_file:
+        group, _, name = error.missing_cfg_file.partition("/")
+        return unknown(group, name, error.options)
+    if isinstance(error, OverrideParseException):
+        return UsageError(f"cannot read {error.override!r}: write key=value, quoting odd values")
+    if found := re.search(r"Could not override '(.+?)'", text):
+        return unknown("key", found[1], _keys(found[1].partition(".")[0], overrides))
+    if found := re.search(r"Ambiguous value for argument '(.+?)'", text):
+        return UsageError(f"{found[1]} gives several values: add -m to sweep over them")
+    if isinstance(error, UnicodeDecodeError):
+        return UsageError("a configuration file is not UTF-8: save it as UTF-8")
+    lines = text.splitlines() or [repr(error.__cause__)]
+    return UsageError(" ".join(text.split()) if isinstance(error, yaml.YAMLError) else lines[0])
+
+
+def _keys(group: str, overrides: list[str]) -> list[str]:
+    groups = [path.name for path in config.CONF.iterdir() if config.choices(path.name)]
+    if group not in groups:
+        return [*groups, "seed", "run", "start"]
+    options = config.choices(group)
+    chosen = [option for name, option in options.items() if f"{group}={name}" in overrides]
+    keys = {str(key) for option in chosen or options.values() for key in option}
+    return [f"{group}.{key}" for key in keys - {"name", "_target_"}]

@@ -1,0 +1,34 @@
+"""Chooses the command, and turns its ending into an exit status."""
+
+import importlib
+import signal
+import sys
+from pathlib import Path
+
+from autoresearch import __version__
+from autoresearch.cli.arguments import parse
+from autoresearch.errors import UsageError
+from autoresearch.text import printable
+
+_MODULES = {"search": "search", "check": "check", "doctor": "doctor", "list": "listing"}
+_INTERRUPTED = 130
+
+
+def main(words: list[str]) -> int:
+    if not words or {"-h", "--help", "help"} & set(words):
+        print(Path(__file__).with_name("help.txt").read_text(encoding="utf-8"), end="")
+        return 0
+    if "--version" in words:
+        print(f"autoresearch {__version__}")
+        return 0
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # A scheduler's way of saying Ctrl-C.
+    try:
+        arguments = parse(words)
+        name = _MODULES[arguments.command]  # Imported only now, so that help and typos are quick.
+        status: int = getattr(importlib.import_module(f"autoresearch.cli.{name}"), name)(arguments)
+    except UsageError as error:
+        print(f"error: {printable(' '.join(str(error).splitlines()))}", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        return _INTERRUPTED
+    return status

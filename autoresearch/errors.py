@@ -1,0 +1,30 @@
+"""The two failures that are not faults of ours: the user's set-up, and a kernel."""
+
+import difflib
+from collections.abc import Iterable
+
+from autoresearch.trial import Status
+
+
+class UsageError(Exception):
+    """Bad usage or set-up. The message is one line that names the cause and the mend."""
+
+
+class Rejection(Exception):
+    """A kernel failed. It becomes a trial's status, and never ends a run."""
+
+    def __init__(self, status: Status, message: str) -> None:
+        super().__init__(status, message)
+        self.status = status
+        self.message = message
+
+    def __str__(self) -> str:
+        return self.message
+
+
+def unknown(what: str, given: str, choices: Iterable[str]) -> UsageError:
+    """The error for a name that is not among `choices`, with the nearest one."""
+    names = sorted(choices)
+    nearest = difflib.get_close_matches(given.lower(), names, n=1, cutoff=0.3)
+    hint = f"did you mean '{nearest[0]}'? " if nearest else ""
+    return UsageError(f"unknown {what} {given!r}: {hint}(choices: {', '.join(names)})")

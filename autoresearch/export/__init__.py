@@ -1,0 +1,1 @@
+"""Turns a winner into something that a user can take away."""

@@ -1,0 +1,1 @@
+"""Decides what is correct and what is faster, once for every backend."""

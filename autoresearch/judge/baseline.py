@@ -1,0 +1,94 @@
+"""Finds the strongest thing that the user already has: the fastest verified library path."""
+
+import ast
+import importlib.util
+from dataclasses import dataclass
+from statistics import median
+
+from autoresearch import catalogue
+from autoresearch.errors import Rejection, UsageError
+from autoresearch.judge.contender import Contender
+from autoresearch.judge.lab import Lab
+from autoresearch.judge.statistics import speedup
+from autoresearch.judge.timing import Race
+from autoresearch.kernel import Candidate, Kernel
+from autoresearch.task import Task
+
+_WEAK_SHARE = 0.5
+
+
+@dataclass(frozen=True)
+class LibraryTime:
+    name: str
+    time_us: float | None
+    note: str = ""
+
+
+@dataclass(frozen=True)
+class Baseline:
+    contender: Contender
+    time_us: float
+    floor_s: float
+    """The time at the roofline."""
+    libraries: list[LibraryTime]
+
+    @property
+    def name(self) -> str:
+        return self.contender.candidate.kernel.name
+
+    @property
+    def warnings(self) -> list[str]:
+        share = self.floor_s * 1e6 / self.time_us
+        if share >= _WEAK_SHARE:
+            return []
+        return [
+            f"the baseline, {self.name}, reaches only {share:.0%} of the roofline here, so judge "
+            "a kernel by its own share as well as by its speedup"
+        ]
+
+
+def find_baseline(lab: Lab, workload: Task) -> Baseline:
+    floor = lab.ceilings(workload.dtype).floor_seconds(workload)
+    deal = lab.standing_deal(workload)
+    verified: list[Contender] = []
+    absent: list[LibraryTime] = []
+    for kernel in catalogue.baselines(lab.backend, workload):
+        if not _installed(kernel):
+            absent.append(LibraryTime(kernel.name, None, "not installed"))
+            continue
+        try:
+            contender = Contender(lab, lab.crew.library, Candidate(kernel, {}, library=True))
+            contender.check_call(deal)
+            Race(lab, deal, [contender]).quick(0)
+        except Rejection as failure:
+            lab.require_disk()
+            absent.append(LibraryTime(kernel.name, None, failure.message.splitlines()[0]))
+            lab.crew.retire(lab.crew.library)
+            verified = [Contender(lab, lab.crew.library, kept.candidate) for kept in verified]
+        else:
+            verified.append(contender)
+    if not verified:
+        raise UsageError(f"no baseline runs here: {absent[0].name}: {absent[0].note}")
+    times = Race(lab, deal, verified).full(0.3, audit=False)
+    best = 0
+    for place in range(1, len(verified)):  # On a tie, the plainer path keeps the name.
+        if speedup(times[place], times[best]).verdict == "faster":
+            best = place
+    ranked = [
+        LibraryTime(contender.candidate.kernel.name, median(seconds) * 1e6)
+        for contender, seconds in zip(verified, times, strict=True)
+    ]
+    for loser in verified[:best] + verified[best + 1 :]:
+        loser.unload()
+    seconds = median(times[best])
+    # A library cannot cheat: if it passes the ceiling, the ceiling was measured too low.
+    return Baseline(verified[best], seconds * 1e6, min(floor, seconds), ranked + absent)
+
+
+def _installed(kernel: Kernel) -> bool:
+    modules = [
+        node.module if isinstance(node, ast.ImportFrom) else node.names[0].name
+        for node in ast.parse(kernel.source).body
+        if isinstance(node, ast.Import | ast.ImportFrom)
+    ]
+    return all(importlib.util.find_spec(str(module).partition(".")[0]) for module in modules)

@@ -1,0 +1,188 @@
+"""A candidate worker: runs kernels on the dealt inputs and posts what came out.
+
+It decides nothing in a kernel's favour. All that it posts is judged in another process.
+"""
+
+import builtins
+import statistics
+import sys
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from autoresearch.backend import Backend, Batch, Inputs, Run
+from autoresearch.errors import Rejection
+from autoresearch.judge import guards, mailbox
+from autoresearch.judge.guards import POISON, CallLedger, Guarded
+from autoresearch.judge.loader import Loaded
+from autoresearch.judge.mailbox import Deal, Mailbox, array_inputs, roll_into
+from autoresearch.judge.tamper import Seal
+from autoresearch.kernel import Candidate
+from autoresearch.task import Array
+from autoresearch.trial import Status
+
+_LONGEST_BATCH_S = 0.1
+
+
+@dataclass
+class _Slot:
+    """A place for one set of inputs. It keeps its addresses while their values change."""
+
+    buffers: list[Guarded]
+    arrays: list[Array]
+
+
+@dataclass
+class _Entry:
+    candidate: Candidate
+    loaded: Loaded
+    batch: Batch | None = None
+    ledgers: list[CallLedger | None] = field(default_factory=list)
+
+
+class Bench:
+    def __init__(self, backend: Backend, descriptor: int) -> None:
+        self._runtime = backend.runtime()
+        self._arrays = self._runtime.arrays
+        self._mailbox = Mailbox(descriptor, self._arrays)
+        self._entries: dict[int, _Entry] = {}
+        self._deal: Deal | None = None
+        self._dealt: list[Array] = []
+        self._slots: list[_Slot] = []
+        own = [sys.modules[__name__], guards, mailbox, Bench, CallLedger, Guarded, Mailbox, Seal]
+        self.seal = Seal([builtins, time, statistics, *own, *self._runtime.protected])
+        self.classify = self._runtime.classify
+
+    def load(self, key: int, candidate: Candidate) -> None:
+        imports = {} if candidate.library else self._runtime.imports
+        self._entries[key] = _Entry(candidate, Loaded(candidate.kernel, imports))
+
+    def unload(self, key: int) -> None:
+        del self._entries[key]
+
+    def call(self, key: int, deal: Deal, shift: int) -> int:
+        """Make one watched call and post its results. Returns the bytes that it allocated."""
+        self._fill(deal, [shift])
+        ledger = self._ledger(key, poison_at_once=True)
+        result = self._runtime.verify(self._bound(key, deal), self._inputs(deal, 0), ledger)
+        self._post(deal, 0, result, ledger)
+        return ledger.allocated_bytes if ledger else 0
+
+    def spin(self, key: int, deal: Deal, shift: int, least: int, seconds: float) -> float:
+        """Call as a user would, unwatched and often; post the last call, made on new values.
+
+        Returns the median seconds that a call takes to return.
+        """
+        self._fill(deal, [0])
+        run, inputs = self._bound(key, deal), self._inputs(deal, 0)
+        times: list[float] = []
+        deadline = time.perf_counter() + seconds
+        while len(times) < least or time.perf_counter() < deadline:
+            start = time.perf_counter()
+            run(*inputs)
+            times.append(time.perf_counter() - start)
+            if len(times) % 16 == 0:  # A full queue would make launches wait for the device.
+                self._arrays.wait()
+        self._fill(deal, [shift])
+        self._post(deal, 0, run(*inputs), None)
+        return statistics.median(times)
+
+    def arm(self, key: int, deal: Deal, most: int, memory: int) -> int:
+        """Prepare a batch for timing. Returns its number of calls: fewer for a slow kernel."""
+        entry, run = self._entries[key], self._bound(key, deal)
+        entry.batch, entry.ledgers = None, []
+        self._fill(deal, [0])
+        warm_up = self._ledger(key, poison_at_once=False)
+        start = time.perf_counter()
+        self._runtime.verify(run, self._inputs(deal, 0), warm_up)
+        self._arrays.wait()
+        by_time = most if warm_up is None else int(_LONGEST_BATCH_S / (time.perf_counter() - start))
+        by_memory = memory // max(1, warm_up.allocated_bytes) if warm_up else most
+        calls = max(1, min(most, by_time, by_memory))
+        self._fill(deal, [0] * calls)
+        entry.ledgers = [self._ledger(key, poison_at_once=False) for _ in range(calls)]
+        slots = [self._inputs(deal, slot) for slot in range(calls)]
+        entry.batch = self._runtime.time(run, slots, entry.ledgers)
+        return calls
+
+    def stage(self, key: int, deal: Deal, shifts: list[int]) -> None:
+        """Put new values in each slot of the batch, and poison all that it allocates."""
+        self._fill(deal, shifts)
+        for ledger in self._entries[key].ledgers:
+            if ledger:
+                ledger.reset()
+        self._arrays.wait()
+
+    def replay(self, key: int, repeats: int) -> float:
+        return self._batch(key).run(repeats)
+
+    def collect(self, key: int, deal: Deal, slot: int) -> None:
+        self._post(deal, slot, self._batch(key).outputs[slot], self._entries[key].ledgers[slot])
+
+    def _batch(self, key: int) -> Batch:
+        batch = self._entries[key].batch
+        assert batch is not None
+        return batch
+
+    def _bound(self, key: int, deal: Deal) -> Run:
+        entry = self._entries[key]
+        return entry.loaded.bind(entry.candidate, deal.workload)
+
+    def _ledger(self, key: int, *, poison_at_once: bool) -> CallLedger | None:
+        watched = not self._entries[key].candidate.library
+        return CallLedger(self._arrays, poison_at_once) if watched else None
+
+    def _inputs(self, deal: Deal, slot: int) -> Inputs:
+        arrays = iter(self._slots[slot].arrays)
+        return [next(arrays) if o.axes else deal.scalars[o.name] for o in deal.workload.inputs]
+
+    def _fill(self, deal: Deal, shifts: Sequence[int]) -> None:
+        if self._deal != deal:
+            if self._deal and self._deal.workload != deal.workload:
+                self._slots = []
+                for entry in self._entries.values():
+                    entry.batch, entry.ledgers = None, []
+            self._dealt = []
+            self._deal, self._dealt = deal, self._mailbox.fetch(deal.workload, "inputs")
+        while len(self._slots) < len(shifts):
+            self._slots.append(self._new_slot(deal))
+        for slot, shift in zip(self._slots, shifts, strict=False):
+            for position, dealt in enumerate(self._dealt):
+                roll_into(slot.arrays[position], dealt, shift, position)
+
+    def _new_slot(self, deal: Deal) -> _Slot:
+        workload, slot = deal.workload, _Slot([], [])
+        for operand in array_inputs(workload):
+            buffer = Guarded(self._arrays, workload.bytes_of(operand), POISON)
+            buffer.paint()
+            slot.buffers.append(buffer)
+            shape = workload.shape(operand)
+            slot.arrays.append(self._arrays.typed(buffer.payload, shape, workload.dtype))
+        return slot
+
+    def _post(self, deal: Deal, slot: int, result: object, ledger: CallLedger | None) -> None:
+        self._arrays.wait()
+        workload = deal.workload
+        outputs = list(result) if type(result) is tuple else [result]
+        if len(outputs) != len(workload.outputs):
+            message = f"it returned {len(outputs)} arrays; the task has {len(workload.outputs)}"
+            raise Rejection(Status.WRONG, message)
+        addresses = []
+        for operand, output in zip(workload.outputs, outputs, strict=True):
+            layout = self._arrays.layout(output)
+            if layout is None:
+                message = f"it returned a {type(output).__name__}, not a plain array on the device"
+                raise Rejection(Status.WRONG, message)
+            if (layout.shape, layout.dtype) != (workload.shape(operand), workload.dtype):
+                raise Rejection(
+                    Status.WRONG,
+                    f"`{operand.name}` is {layout.dtype}{list(layout.shape)} and should be "
+                    f"{workload.dtype}{list(workload.shape(operand))}",
+                )
+            addresses.append(layout.address)
+        if ledger:
+            ledger.check(addresses)
+        for operand, buffer in zip(array_inputs(workload), self._slots[slot].buffers, strict=True):
+            buffer.check(f"its input `{operand.name}`")
+        self._mailbox.post(workload, "outputs", outputs)
+        self._mailbox.post(workload, "echo", self._slots[slot].arrays)

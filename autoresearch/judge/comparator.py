@@ -1,0 +1,120 @@
+"""The numerical verdict: an output against its float64 reference, element by element.
+
+Errors are counted in units: what one rounding to the dtype may cost at that element's own scale,
+plus what float32 arithmetic may add in any order. A correctly rounded result is within half a unit.
+"""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+from autoresearch.dtypes import DTYPES
+from autoresearch.task import Array, Expected
+
+WORST_FLOOR = 4.0
+OVERALL_FLOOR = 1.0
+WORST_MULTIPLE = 3.0
+OVERALL_MULTIPLE = 2.0
+# An error this large is a fault in the library, and is no licence for a kernel.
+_LIBRARY_FAULT = 64.0
+
+
+@dataclass(frozen=True)
+class Target:
+    """Some rows of an output, as they should be."""
+
+    value: Array
+    unit: Array
+
+    @classmethod
+    def of(cls, xp: Any, expected: Expected, dtype: str) -> "Target":
+        kind = DTYPES[dtype]
+        relative = kind.epsilon + DTYPES["float32"].epsilon * expected.roundings
+        value = _saturated(xp, expected.value, kind.largest)
+        return cls(value, expected.scale * relative + kind.negligible)
+
+
+@dataclass
+class Errors:
+    """A running account of one output's errors, in units, over its chunks."""
+
+    count: int = 0
+    squares: float = 0.0
+    worst: float = 0.0
+    worst_at: int = 0
+    worst_got: float = 0.0
+    worst_wanted: float = 0.0
+    beyond_floor: int = 0
+    not_numbers: int = 0
+
+    def add(self, xp: Any, got: Array, target: Target, dtype: str) -> None:
+        got = xp.reshape(xp.astype(got, xp.float64), (-1,))
+        wanted = xp.reshape(target.value, (-1,))
+        units = xp.abs(_saturated(xp, got, DTYPES[dtype].largest) - wanted)
+        units /= xp.reshape(target.unit, (-1,))
+        worst = float(xp.max(units))
+        if math.isnan(worst):
+            differs = xp.isnan(got) != xp.isnan(wanted)
+            self.not_numbers += int(xp.count_nonzero(differs))
+            units[xp.isnan(units)] = 0.0
+            units[differs] = math.inf
+            worst = float(xp.max(units))
+        if worst > self.worst:
+            at = int(xp.argmax(units))
+            self.worst, self.worst_at = worst, self.count + at
+            self.worst_got, self.worst_wanted = float(got[at]), float(wanted[at])
+        if worst > WORST_FLOOR:
+            self.beyond_floor += int(xp.count_nonzero(units > WORST_FLOOR))
+        self.squares += float(xp.sum(units * units))
+        self.count += got.shape[0]
+
+    @property
+    def overall(self) -> float:
+        return math.sqrt(self.squares / self.count)
+
+    def within(self, library: "Errors | None" = None) -> bool:
+        worst, overall = self._limits(library)
+        return self.worst <= worst and self.overall <= overall
+
+    def complaint(self, shape: tuple[int, ...], library: "Errors | None") -> str:
+        """Why errors that are not `within` the limits fail."""
+        worst, overall = self._limits(library)
+        where = list(_unravel(self.worst_at, shape))
+        example = f"{where} is {self.worst_got:.6g} and should be {self.worst_wanted:.6g}"
+        if self.not_numbers:
+            return (
+                f"has NaN in {self.not_numbers} of {self.count} elements: {example}. Fresh memory "
+                "and all that lies around the inputs is NaN, so look for elements never written, "
+                "added to before being set, or read out of bounds; or for an overflow"
+            )
+        if self.worst > worst:
+            return (
+                f"is off in {self.beyond_floor} of {self.count} elements: {example}, an error of "
+                f"{self.worst:.3g} roundings where {worst:.3g} are allowed"
+            )
+        return (
+            f"is slightly off throughout, by {self.overall:.3g} roundings (RMS) where "
+            f"{overall:.3g} are allowed: {example}. Look for a wrong factor, or for sums kept in "
+            "too few bits"
+        )
+
+    def _limits(self, library: "Errors | None") -> tuple[float, float]:
+        # The RMS of a few elements is little better than their maximum.
+        overall = OVERALL_FLOOR * (1 + 3 / math.sqrt(self.count))
+        if library is None or library.worst > _LIBRARY_FAULT:
+            return WORST_FLOOR, overall
+        return (
+            max(WORST_FLOOR, WORST_MULTIPLE * library.worst),
+            max(overall, OVERALL_MULTIPLE * library.overall),
+        )
+
+
+def _saturated(xp: Any, values: Array, largest: float) -> Array:
+    """Infinity and the largest finite number are neighbours: either is right at an overflow."""
+    if float(xp.max(values)) <= largest and float(xp.min(values)) >= -largest:
+        return values
+    return xp.clip(values, -largest, largest)
+
+
+def _unravel(index: int, shape: tuple[int, ...]) -> tuple[int, ...]:
+    return tuple(index // math.prod(shape[axis + 1 :]) % size for axis, size in enumerate(shape))

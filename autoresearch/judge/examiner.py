@@ -1,0 +1,215 @@
+"""The two tiers: a quick check of every trial, and the full one that a best kernel must pass."""
+
+import contextlib
+import dataclasses
+import secrets
+from collections.abc import Iterator
+from concurrent.futures import Future
+from statistics import median
+
+from autoresearch.errors import Rejection
+from autoresearch.judge.baseline import Baseline, find_baseline
+from autoresearch.judge.contender import Contender, new_shift
+from autoresearch.judge.lab import Lab
+from autoresearch.judge.mailbox import Deal, array_inputs
+from autoresearch.judge.process.child import Child
+from autoresearch.judge.statistics import median_ratio, speedup
+from autoresearch.judge.timing import Race, require_plausible
+from autoresearch.judge.values import DISTRIBUTIONS, NORMAL
+from autoresearch.kernel import Candidate
+from autoresearch.task import Task
+from autoresearch.trial import Findings, Measurement, Outcome, Resources, Speedup, Status
+
+# Frameworks never unload compiled code, so the trials' worker is retired before it adds up.
+_TRIALS_PER_WORKER = 200
+_REPEATS = 3
+_ENDURANCE_CALLS, _ENDURANCE_S = 128, 0.1
+_LAUNCH_CALLS, _LAUNCH_S = 5, 0.05
+
+
+class Examiner:
+    """Judges candidates, which must already have passed the static screen."""
+
+    def __init__(self, lab: Lab) -> None:
+        self.lab = lab
+        self._baselines: dict[Task, Baseline] = {}
+        self._worker: Child | None = None
+        self._served = 0
+
+    def baseline(self, workload: Task) -> Baseline:
+        known = self._baselines.get(workload)
+        if known is None or not known.contender.worker.alive:
+            known = self._baselines[workload] = find_baseline(self.lab, workload)
+        return known
+
+    def quick(
+        self, candidate: Candidate, workload: Task, build: Future[Resources], bar: float = 0
+    ) -> Outcome:
+        """Verify at the run's own size, and time briefly. `bar` is the leader's speedup."""
+        resources = Resources()
+        try:
+            resources = build.result()
+            outcome = self._quick(candidate, workload, bar)
+        except Rejection as failure:
+            self.lab.require_disk()
+            outcome = Outcome(failure.status, failure.message)
+        return dataclasses.replace(outcome, resources=resources)
+
+    def retime(self, candidate: Candidate, workload: Task) -> float:
+        """A leader's speedup from more samples, since the best of many short timings is lucky."""
+        baseline = self.baseline(workload)
+        with self._in_shared_worker(candidate) as contender:
+            race = Race(self.lab, self.lab.standing_deal(workload), [contender, baseline.contender])
+            return median_ratio(*race.full(0.2, audit=False))
+
+    @contextlib.contextmanager
+    def full(self, candidate: Candidate, workload: Task) -> Iterator["Examination"]:
+        """Verify in a fresh process, which then stays for the timing. Raises `Rejection`."""
+        try:
+            cases = self.lab.cases(candidate, workload)
+            # An interpreted case runs no compiled code; one real compile shows that it builds.
+            built = cases if self.lab.device.timed else [workload]
+            builds = [self.lab.build(candidate, case) for case in built]
+            for case, build in zip(built, builds, strict=True):
+                try:
+                    build.result()
+                except Rejection as failure:
+                    raise Rejection(failure.status, f"{case.label}: {failure.message}") from None
+            worker = self.lab.crew.fresh_worker()
+            try:
+                contender = Contender(self.lab, worker, candidate)
+                yield Examination(self, contender, workload, cases, builds[0].result())
+            finally:
+                self.lab.discard(worker)
+        except Rejection:
+            self.lab.require_disk()
+            raise
+
+    def duel(self, challenger: Contender, incumbent: Candidate, deal: Deal) -> Speedup | None:
+        """The challenger's speedup over the incumbent; None if the incumbent itself fails."""
+        baseline = self.baseline(deal.workload)
+        try:
+            with self._in_shared_worker(incumbent) as holder:
+                race = Race(self.lab, deal, [challenger, holder, baseline.contender])
+                return speedup(*race.full(audit=False)[:2])
+        except Rejection:
+            if challenger.failed:
+                raise
+            return None
+
+    def _quick(self, candidate: Candidate, workload: Task, bar: float) -> Outcome:
+        if not self.lab.device.timed:
+            deal = self.lab.standing_deal(self.lab.cases(candidate, workload)[0])
+            with self._in_shared_worker(candidate) as contender:
+                contender.check_call(deal)
+            return Outcome(Status.OK)
+        baseline = self.baseline(workload)
+        deal = self.lab.standing_deal(workload)
+        with self._in_shared_worker(candidate) as contender:
+            contender.check_call(deal)
+            times = Race(self.lab, deal, [contender, baseline.contender]).quick(bar)
+            require_plausible(median(times[0]), baseline.floor_s)
+        return Outcome(
+            Status.OK,
+            time_us=median(times[0]) * 1e6,
+            speedup=median_ratio(*times),
+            samples=len(times[0]),
+            peak_bytes=contender.peak_bytes,
+            bit_identical=contender.bit_identical,
+        )
+
+    @contextlib.contextmanager
+    def _in_shared_worker(self, candidate: Candidate) -> Iterator[Contender]:
+        if self._worker is None:
+            self._worker, self._served = self.lab.crew.fresh_worker(), 0
+        self._served += 1
+        worker, keep = self._worker, False
+        try:
+            contender = Contender(self.lab, worker, candidate)
+            yield contender
+            contender.unload()
+            keep = self._served < _TRIALS_PER_WORKER
+        finally:
+            if not keep:
+                self._worker = None
+                self.lab.discard(worker)
+
+
+class Examination:
+    """A candidate that has passed the full check in a process of its own."""
+
+    def __init__(
+        self,
+        examiner: Examiner,
+        contender: Contender,
+        workload: Task,
+        cases: list[Task],
+        resources: Resources,
+    ) -> None:
+        self._examiner, self._lab = examiner, examiner.lab
+        self._contender = contender
+        self._workload = workload
+        distributions = DISTRIBUTIONS + workload.own_distributions
+        self._check_thoroughly(cases[0], distributions)
+        peak_bytes = contender.peak_bytes
+        for case in cases[1:2]:
+            self._check_thoroughly(case, distributions)
+        for case in cases[2:]:
+            for distribution in (NORMAL, secrets.choice(distributions[1:])):
+                contender.check_call(self._lab.deal(case, distribution))
+        cheapest = min(cases, key=lambda case: case.flops)
+        contender.check_many_calls(self._lab.deal(cheapest), _ENDURANCE_CALLS, _ENDURANCE_S)
+        contender.check_call(self._lab.deal(cases[0]), new_shift(), "after many calls")
+        timed = self._lab.device.timed
+        self.findings = Findings(
+            [case.label for case in cases],
+            peak_bytes if timed else None,
+            contender.bit_identical if timed else None,
+            resources,
+        )
+
+    def against(self, incumbent: Candidate) -> Speedup | None:
+        self._examiner.baseline(self._workload)  # Finding it would replace the deal.
+        return self._examiner.duel(self._contender, incumbent, self._lab.deal(self._workload))
+
+    def measured(self, *, sustained: bool) -> Findings:
+        """The findings with figures from fresh samples, where there is a device to time."""
+        if not self._lab.device.timed:
+            return self.findings
+        baseline = self._examiner.baseline(self._workload)
+        pair = [self._contender, baseline.contender]
+        deal = self._lab.deal(self._workload)
+        race = Race(self._lab, deal, pair)
+        times = race.full()
+        seconds = median(times[0])
+        require_plausible(seconds, baseline.floor_s)
+        under_load = race.sustained(times) if sustained else None
+        launches = [
+            contender.check_many_calls(deal, _LAUNCH_CALLS, _LAUNCH_S) * 1e6 for contender in pair
+        ]
+        separate = self._lab.backend.asynchronous
+        measurement = Measurement(
+            time_us=seconds * 1e6,
+            baseline=baseline.name,
+            baseline_us=median(times[1]) * 1e6,
+            speedup=speedup(*times),
+            samples=len(times[0]),
+            roofline_share=baseline.floor_s / seconds,
+            baseline_roofline_share=baseline.floor_s / median(times[1]),
+            launch_us=launches[0] if separate else None,
+            baseline_launch_us=launches[1] if separate else None,
+            sustained=under_load,
+        )
+        return dataclasses.replace(self.findings, measurement=measurement)
+
+    def _check_thoroughly(self, case: Task, distributions: tuple[str, ...]) -> None:
+        deal = self._lab.deal(case)
+        self._contender.check_call(deal)
+        for _ in range(_REPEATS if self._lab.device.timed else 0):
+            self._contender.check_call(deal, occasion="on a repeat of the same call")
+        for operand in array_inputs(case):
+            deal = self._lab.nudge(deal, operand.name)
+            occasion = f"after one element of `{operand.name}` changed since the call before"
+            self._contender.check_call(deal, occasion=occasion)
+        for distribution in distributions[1:]:
+            self._contender.check_call(self._lab.deal(case, distribution))

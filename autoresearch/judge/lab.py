@@ -1,0 +1,174 @@
+"""The parent's side of the judge and the compile pool: the device, deals, rulings and builds."""
+
+import contextlib
+import dataclasses
+import shutil
+from collections.abc import Iterator
+from concurrent.futures import Future
+from typing import Any, Self, TypeVar
+
+from autoresearch.backend import Backend, Ceilings, Device
+from autoresearch.errors import Rejection, UsageError
+from autoresearch.judge import cases
+from autoresearch.judge.mailbox import Deal
+from autoresearch.judge.process.child import Child
+from autoresearch.judge.process.containment import Containment
+from autoresearch.judge.process.crew import Crew, default_compilers
+from autoresearch.judge.referee import Dealt, Ruling
+from autoresearch.judge.values import NORMAL
+from autoresearch.kernel import Candidate, Kernel
+from autoresearch.settings import JudgeSettings
+from autoresearch.task import Sizes, Task
+from autoresearch.trial import Params, Resources, Status
+
+T = TypeVar("T")
+
+# The judge, the baseline and the candidate each hold the arrays about two and a half times.
+_COPIES = 7
+_JUDGE_S = 1800.0
+_LEAST_FREE_DISK = 32 << 20
+
+
+class Lab:
+    def __init__(
+        self, backend: Backend, settings: JudgeSettings, compilers: int | None = None
+    ) -> None:
+        self.backend = backend
+        self.settings = settings
+        self._ceilings: dict[str, Ceilings] = {}
+        self._standing: Deal | None = None
+        self.crew = Crew(backend, compilers or default_compilers(), settings.memory_gb)
+        with contextlib.ExitStack() as undo:
+            undo.callback(self.crew.close)
+            self.device = self._judge(Device, "device")
+            self.containment: Containment = self.crew.spare.ready()
+            undo.pop_all()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.crew.close()
+
+    @property
+    def warnings(self) -> list[str]:
+        missing = [f"containment is not in force: {line}" for line in self.containment.missing]
+        return self.device.warnings + missing
+
+    @contextlib.contextmanager
+    def impatient(self, expects_hang: bool) -> Iterator[None]:
+        """Short deadlines, for a kernel that is known to hang."""
+        usual = self.settings
+        if expects_hang:
+            self.settings = dataclasses.replace(usual, call_seconds=5, compile_seconds=10)
+        try:
+            yield
+        finally:
+            self.settings = usual
+
+    def admit(self, workload: Task) -> None:
+        """Raise `UsageError` unless this device can run `workload`."""
+        device = self.device
+        if workload.dtype not in device.dtypes:
+            raise UsageError(
+                f"{self.backend.name} has no {workload.dtype} on {device.name}: "
+                f"use task.dtype={' or '.join(device.dtypes)}"
+            )
+        if _COPIES * workload.bytes > device.memory_bytes:
+            raise UsageError(
+                f"{workload.label} cannot fit in memory: judging it takes {_COPIES} copies of its "
+                f"{workload.bytes / 1e9:.3g} GB, and {device.memory_bytes / 1e9:.3g} GB are free; "
+                "use smaller sizes"
+            )
+
+    def ceilings(self, dtype: str) -> Ceilings:
+        if dtype not in self._ceilings:
+            self._ceilings[dtype] = self._judge(Ceilings, "ceilings", dtype)
+        return self._ceilings[dtype]
+
+    def rivals(self) -> str | None:
+        return self.backend.rivals(self.crew.device_processes())
+
+    def deal(self, workload: Task, distribution: str = NORMAL) -> Deal:
+        self._standing = None
+        dealt = self._judge(Dealt, "deal", workload, distribution)
+        return Deal(dealt.number, workload, distribution, dealt.scalars)
+
+    def standing_deal(self, workload: Task) -> Deal:
+        if self._standing is None or self._standing.workload != workload:
+            dealt = self._judge(Dealt, "deal_standing", workload)
+            self._standing = Deal(dealt.number, workload, NORMAL, dealt.scalars)
+        return self._standing
+
+    def nudge(self, deal: Deal, name: str) -> Deal:
+        self._standing = None
+        dealt = self._judge(Dealt, "nudge", name)
+        return Deal(dealt.number, deal.workload, deal.distribution, dealt.scalars)
+
+    def rule(self, shift: int) -> bool | None:
+        """Judge the posted results. Returns whether they repeat the last ones bit for bit."""
+        ruling = self._judge(Ruling, "rule", shift)
+        if ruling.complaint:
+            raise Rejection(Status.WRONG, ruling.complaint)
+        if ruling.repeated is False and self.settings.deterministic:
+            message = "two calls on the same inputs gave different bits (judge.deterministic)"
+            raise Rejection(Status.WRONG, message)
+        return ruling.repeated
+
+    def discard(self, worker: Child) -> None:
+        """End a worker that has run a failed kernel, which may have written anywhere it could."""
+        self._standing = None
+        self.crew.retire(worker)
+
+    def require_disk(self) -> None:
+        """So that a full disk is never held against a kernel."""
+        if shutil.disk_usage(self.crew.scratch).free < _LEAST_FREE_DISK:
+            raise UsageError(
+                f"the disk that holds {self.crew.scratch.parent} is full: free some space or set "
+                "TMPDIR, then give the same run= to go on"
+            )
+
+    def build(self, candidate: Candidate, workload: Task) -> Future[Resources]:
+        def job(child: Child) -> Resources:
+            try:
+                return self._builder(child, Resources, "compile", candidate, workload)
+            except Rejection as failure:
+                # Compile workers only imitate the device. Where it is present, it decides.
+                if self.device.timed and failure.status in (Status.RUNTIME_ERROR, Status.NOT_RUN):
+                    return Resources()
+                raise
+
+        return self.crew.compile(job)
+
+    def supported(self, kernel: Kernel, workload: Task, choices: list[Params]) -> list[Params]:
+        """Those of `choices` with which `kernel` serves `workload`."""
+        if kernel.unserved_option(workload):
+            return []
+        answers = self.crew.compile(
+            lambda child: self._builder(child, list[bool], "supported", kernel, workload, choices)
+        ).result()
+        return [params for params, answer in zip(choices, answers, strict=False) if answer]
+
+    def cases(self, candidate: Candidate, workload: Task) -> list[Task]:
+        """Where to check `candidate`: its own size (or a miniature), a small ragged one, more."""
+        wishes = cases.wishes(workload, self.device)
+        found = self.crew.compile(
+            lambda child: self._builder(
+                child, list[Sizes], "nearest_supported", candidate, workload, wishes
+            )
+        ).result()
+        own = [workload.sizes] if self.device.timed else []
+        chosen = cases.affordable(workload, own + found, self.device)
+        if not chosen:
+            message = "it serves no size small enough to be checked without the device"
+            raise Rejection(Status.NOT_RUN, message)
+        return chosen
+
+    def _builder(self, child: Child, returns: type[T], method: str, *arguments: Any) -> T:
+        return child.ask(returns, self.settings.compile_seconds, method, *arguments, self.device)
+
+    def _judge(self, returns: type[T], method: str, *arguments: Any) -> T:
+        try:
+            return self.crew.judge.ask(returns, _JUDGE_S, method, *arguments)
+        except Rejection as failure:
+            raise RuntimeError(f"the judge process failed: {failure}") from None

@@ -1,0 +1,91 @@
+"""Shared host memory, through which the judge hands out inputs and gets back results."""
+
+import fcntl
+import mmap
+import os
+import sys
+import tempfile
+from dataclasses import dataclass
+from typing import Literal
+
+from autoresearch.backend import Arrays
+from autoresearch.task import Array, Operand, Task
+
+Region = Literal["inputs", "outputs", "echo"]
+"""The echo is the inputs as the kernel left them."""
+
+
+@dataclass(frozen=True)
+class Deal:
+    """One set of inputs that the judge has put in the mailbox."""
+
+    number: int
+    workload: Task
+    distribution: str
+    scalars: dict[str, float]
+
+
+def create_mailbox() -> int:
+    if sys.platform == "linux":
+        descriptor = os.memfd_create("autoresearch", os.MFD_ALLOW_SEALING)
+        # Were a worker to shrink it, the judge's next read would be a bus error.
+        fcntl.fcntl(descriptor, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK)
+        return descriptor
+    with tempfile.TemporaryFile() as file:
+        return os.dup(file.fileno())
+
+
+def array_inputs(workload: Task) -> list[Operand]:
+    return [operand for operand in workload.inputs if operand.axes]
+
+
+def roll_into(target: Array, source: Array, shift: int, position: int) -> None:
+    """Make new values from dealt ones at the cost of a copy. Each input moves by its own amount."""
+    target, source = target.reshape(-1), source.reshape(-1)
+    count = source.shape[0]
+    offset = shift * (2 * position + 1) % count
+    target[offset:] = source[: count - offset]
+    target[:offset] = source[count - offset :]
+
+
+class Mailbox:
+    def __init__(self, descriptor: int, arrays: Arrays) -> None:
+        self._descriptor = descriptor
+        self._arrays = arrays
+        self._memory = memoryview(b"")
+
+    def open(self, workload: Task, region: Region) -> list[Array]:
+        """Host arrays over one region, an array for each operand."""
+        inputs = array_inputs(workload)
+        regions = {"inputs": inputs, "outputs": list(workload.outputs), "echo": inputs}
+        places, end = [], 0
+        for name, operands in regions.items():
+            for operand in operands:
+                if name == region:
+                    places.append((operand, end))
+                end += workload.bytes_of(operand) + -workload.bytes_of(operand) % mmap.PAGESIZE
+        if end > len(self._memory):
+            if os.fstat(self._descriptor).st_size < end:
+                os.ftruncate(self._descriptor, end)
+            self._memory = memoryview(mmap.mmap(self._descriptor, end))
+        return [
+            self._arrays.typed(
+                self._arrays.host(self._memory[start : start + workload.bytes_of(operand)]),
+                workload.shape(operand),
+                workload.dtype,
+            )
+            for operand, start in places
+        ]
+
+    def fetch(self, workload: Task, region: Region) -> list[Array]:
+        """Private copies of one region, on the device."""
+        copies = []
+        for posted in self.open(workload, region):
+            raw = self._arrays.raw(posted.nbytes)
+            copies.append(self._arrays.typed(raw, tuple(posted.shape), workload.dtype))
+            copies[-1][...] = posted
+        return copies
+
+    def post(self, workload: Task, region: Region, values: list[Array]) -> None:
+        for place, value in zip(self.open(workload, region), values, strict=True):
+            place[...] = value

@@ -1,0 +1,1 @@
+"""The child processes: starting, containing, talking to and ending them."""

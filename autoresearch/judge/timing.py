@@ -1,0 +1,138 @@
+"""Times contenders in turn. Every timed call gets new values, cold caches and poisoned outputs."""
+
+import math
+import random
+import time
+from collections.abc import Sequence
+from statistics import median
+
+from autoresearch.errors import Rejection
+from autoresearch.judge.contender import Contender, new_shift
+from autoresearch.judge.lab import Lab
+from autoresearch.judge.mailbox import Deal
+from autoresearch.judge.statistics import FEWEST_PAIRS, median_ratio
+from autoresearch.trial import Status, Sustained
+
+OVER_CEILING = 1.3
+"""A good kernel can pass a measured ceiling by a little. By this much, the timing is wrong."""
+
+_BATCH_S = 0.003
+_MOST_CALLS = 64
+_BATCH_SHARE_OF_MEMORY = 1 / 32
+_FULL_S, _FULL_ROUNDS = 1.5, 150
+_QUICK_S = 0.5
+# After this many rounds, a trial ends unless it has this share of the leader's speed.
+_QUICK_CUTS = {1: 0.4, 3: 0.85, 6: 0.95, 16: math.inf}
+_RANDOM_AUDITS = 4
+_SUSTAINED_S, _SUSTAINED_BLOCKS = 0.5, 2
+_CLOCK_SLACK_S, _CLOCK_SLACK_SHARE = 50e-6, 0.02
+
+_RANDOM = random.SystemRandom()
+
+Times = list[list[float]]
+"""Seconds a call: for each contender, for each round."""
+
+
+class Race:
+    """The first contender is the one on trial. The last is a baseline, whose clock is trusted."""
+
+    def __init__(self, lab: Lab, deal: Deal, contenders: Sequence[Contender]) -> None:
+        self._deal = deal
+        self._contenders = contenders
+        self._subject = contenders[0]
+        workload = deal.workload
+        memory = int(lab.device.memory_bytes * _BATCH_SHARE_OF_MEMORY)
+        by_time = math.ceil(_BATCH_S / lab.ceilings(workload.dtype).floor_seconds(workload))
+        most = max(1, min(_MOST_CALLS, by_time, memory // workload.bytes))
+        for contender in contenders:
+            contender.arm(deal, most, 2 * memory)
+            contender.sample(deal, [0] * contender.calls)  # The first replay also uploads.
+        self._samples: list[list[tuple[float, float]]] = []
+
+    def quick(self, bar: float) -> Times:
+        """A short timing, cut shorter for a kernel whose speedup is clearly under `bar`.
+
+        One slot holds the dealt values unshifted, for which the judge has the reference ready.
+        """
+        self._samples = [[] for _ in self._contenders]
+        slot = _RANDOM.randrange(self._subject.calls)
+        deadline = time.monotonic() + _QUICK_S
+        for rounds in range(1, max(_QUICK_CUTS) + 1):
+            shifts = [0 if place == slot else new_shift() for place in range(self._subject.calls)]
+            self._round(shifts)
+            times = self._times()
+            lost = median_ratio(times[0], times[-1]) < _QUICK_CUTS.get(rounds, 0) * bar
+            if lost or time.monotonic() > deadline:
+                break
+        self._subject.check_sample(self._deal, slot, 0)
+        return times
+
+    def full(self, share: float = 1.0, *, audit: bool = True) -> Times:
+        """Enough fresh rounds for an interval. The worker cannot know which will be checked."""
+        self._samples = [[] for _ in self._contenders]
+        whole, *spot = _RANDOM.sample(range(FEWEST_PAIRS), 1 + _RANDOM_AUDITS)
+        spent, fastest_audited = 0.0, math.inf
+        for number in range(max(FEWEST_PAIRS, int(_FULL_ROUNDS * share))):
+            if number >= FEWEST_PAIRS and spent > _FULL_S * share:
+                break
+            shifts = [new_shift() for _ in range(self._subject.calls)]
+            start = time.monotonic()
+            seconds = self._round(shifts)
+            spent += time.monotonic() - start
+            # A sample that skipped work would be a fast one, so records are always checked.
+            if audit and (number in (whole, *spot) or seconds < 0.9 * fastest_audited):
+                slots = range(len(shifts))
+                for slot in slots if number == whole else [_RANDOM.choice(slots)]:
+                    self._subject.check_sample(self._deal, slot, shifts[slot])
+                fastest_audited = min(fastest_audited, seconds)
+        return self._times()
+
+    def sustained(self, times: Times) -> Sustained:
+        """The first and last contenders under unbroken load, by the parent's clock alone."""
+        blocks: dict[int, list[float]] = {0: [], -1: []}
+        for block in range(_SUSTAINED_BLOCKS):
+            for place in (0, -1) if block % 2 else (-1, 0):
+                contender = self._contenders[place]
+                repeats = math.ceil(_SUSTAINED_S / (median(times[place]) * contender.calls))
+                shifts = [new_shift() for _ in range(contender.calls)]
+                _, wall = contender.sample(self._deal, shifts, repeats)
+                blocks[place].append(wall / (repeats * contender.calls))
+                if place == 0:
+                    contender.check_sample(self._deal, contender.calls - 1, shifts[-1])
+        return Sustained(median(blocks[0]) * 1e6, median(blocks[-1]) * 1e6)
+
+    def _round(self, subject_shifts: list[int]) -> float:
+        for place in _RANDOM.sample(range(len(self._contenders)), len(self._contenders)):
+            contender = self._contenders[place]
+            shifts = [new_shift() for _ in range(contender.calls)] if place else subject_shifts
+            self._samples[place].append(contender.sample(self._deal, shifts))
+        return self._samples[0][-1][0]
+
+    def _times(self) -> Times:
+        return [
+            [seconds / contender.calls for seconds in cross_checked(samples, self._samples[-1])]
+            for contender, samples in zip(self._contenders, self._samples, strict=True)
+        ]
+
+
+def cross_checked(
+    samples: Sequence[tuple[float, float]], trusted: Sequence[tuple[float, float]]
+) -> list[float]:
+    """Reported times, plus any time that the parent's clock saw and the worker did not report.
+
+    A request has an overhead, which the baseline's trusted worker shows.
+    """
+    own, usual = (median(wall - told for told, wall in pairs) for pairs in (samples, trusted))
+    unreported = own - usual
+    slack = _CLOCK_SLACK_S + _CLOCK_SLACK_SHARE * median(wall for _, wall in samples)
+    added = unreported if unreported > slack else 0.0
+    return [max(reported + added, 1e-9) for reported, _ in samples]
+
+
+def require_plausible(seconds: float, floor_seconds: float) -> None:
+    if seconds * OVER_CEILING < floor_seconds:
+        raise Rejection(
+            Status.BAD_MEASUREMENT,
+            f"{seconds * 1e6:.4g} µs is {floor_seconds / seconds:.3g} times the device's measured "
+            f"ceiling ({floor_seconds * 1e6:.4g} µs), so the measurement has failed",
+        )

@@ -1,0 +1,79 @@
+"""`summary.json`."""
+
+import dataclasses
+from typing import Any
+
+from autoresearch import __version__
+from autoresearch.search.loop import Result
+from autoresearch.search.progress import Standing
+from autoresearch.store.folder import FORMAT
+
+_FIGURES = ("time_us", "speedup", "speedup_low", "speedup_high")
+
+
+def best_file(place: int) -> str:
+    return f"best_{place + 1}.py" if place else "best.py"
+
+
+def summarise(result: Result) -> dict[str, Any]:
+    """The top level describes the first workload, and counts the trials of all."""
+    workloads = [_workload(standing, place) for place, standing in enumerate(result.standings)]
+    summary = {
+        "format": FORMAT,
+        "backend": result.backend.name,
+        "device": result.device.name,
+        **workloads[0],
+        "trials": sum(workload["trials"] for workload in workloads),
+        "elapsed_s": result.elapsed_s,
+        "note": result.device.note,
+        "warnings": result.warnings,
+        "versions": {"autoresearch": __version__, **result.device.versions},
+    }
+    return summary | {"workloads": workloads} if len(workloads) > 1 else summary
+
+
+def _workload(standing: Standing, place: int) -> dict[str, Any]:
+    workload, champion, found = standing.workload, standing.champion, standing.baseline
+    baseline: dict[str, Any] = {"name": found and found.name, "time_us": found and found.time_us}
+    best: dict[str, Any] = dict.fromkeys(_FIGURES)
+    verdict = None
+    if champion:
+        verdict = "untimed"
+        best |= {
+            "file": best_file(place),
+            "trial": champion.trial.number,
+            "kernel": champion.trial.kernel,
+            "params": champion.trial.params,
+            "peak_bytes": champion.findings.peak_bytes,
+            "bit_identical": champion.findings.bit_identical,
+            "resources": dataclasses.asdict(champion.findings.resources),
+            "checked_at": champion.findings.cases,
+        }
+    if champion and (measured := champion.findings.measurement):
+        verdict, speedup, load = measured.speedup.verdict, measured.speedup, measured.sustained
+        figures = (measured.time_us, speedup.ratio, speedup.low, speedup.high)
+        best |= dict(zip(_FIGURES, figures, strict=True)) | {
+            "samples": measured.samples,
+            "roofline_share": measured.roofline_share,
+            "launch_us": measured.launch_us,
+            "sustained_time_us": load and load.time_us,
+        }
+        baseline = {
+            "name": measured.baseline,
+            "time_us": measured.baseline_us,
+            "roofline_share": measured.baseline_roofline_share,
+            "launch_us": measured.baseline_launch_us,
+            "sustained_time_us": load and load.baseline_us,
+        }
+    return {
+        "task": workload.name,
+        "sizes": workload.sizes,
+        "dtype": workload.dtype,
+        "options": workload.options,
+        "trials": len(standing.trials),
+        "verdict": verdict,
+        "baseline": baseline,
+        "best": best,
+        "libraries": [dataclasses.asdict(library) for library in found.libraries] if found else [],
+        "ceilings": standing.ceilings and dataclasses.asdict(standing.ceilings),
+    }

@@ -1,0 +1,79 @@
+"""The sentences in which findings are told, alike in the terminal, the report and `best.py`."""
+
+from autoresearch.backend import Ceilings
+from autoresearch.judge.baseline import Baseline
+from autoresearch.search.progress import Standing
+from autoresearch.trial import Findings, Measurement, Params
+
+
+def duration(microseconds: float) -> str:
+    return f"{microseconds:.4g} µs" if microseconds < 9999 else f"{microseconds / 1e3:.4g} ms"
+
+
+def settings(params: Params) -> str:
+    return " ".join(f"{name}={value!r}" for name, value in params.items())
+
+
+def ceilings(measured: Ceilings) -> str:
+    flops = measured.flops_per_s
+    rate = f"{flops / 1e12:.4g} TFLOP/s" if flops >= 1e12 else f"{flops / 1e9:.4g} GFLOP/s"
+    return f"{measured.bytes_per_s / 1e9:.4g} GB/s copying, {rate} multiplying"
+
+
+def libraries(baseline: Baseline) -> str:
+    return "; ".join(
+        f"{library.name} {duration(library.time_us)} "
+        f"({baseline.floor_s * 1e6 / library.time_us:.0%} of the roofline)"
+        if library.time_us
+        else f"{library.name}: {library.note}"
+        for library in baseline.libraries
+    )
+
+
+def verdict(measured: Measurement | None) -> str:
+    if measured is None:
+        return "untimed: correct as far as can be checked without the device, and no speed is known"
+    speedup = measured.speedup
+    lead = {"faster": "faster", "tie": "tie, no gain", "slower": "slower, no gain"}[speedup.verdict]
+    return (
+        f"{lead}: {speedup.ratio:.3f}× the speed of {measured.baseline} "
+        f"(99% interval {speedup.low:.3f} to {speedup.high:.3f}, {measured.samples} pairs)"
+    )
+
+
+def details(findings: Findings) -> list[tuple[str, str]]:
+    """Labelled lines to go under the verdict."""
+    lines = []
+    if measured := findings.measurement:
+        rival = measured.baseline
+        own = f"{duration(measured.time_us)}, {measured.roofline_share:.0%} of the roofline"
+        theirs = f"{duration(measured.baseline_us)}, {measured.baseline_roofline_share:.0%}"
+        lines.append(("time", f"{own}; {rival} {theirs}"))
+        if load := measured.sustained:
+            pair = f"{duration(load.time_us)}; {rival} {duration(load.baseline_us)}"
+            lines.append(("sustained", f"{pair} ({load.baseline_us / load.time_us:.3f}×)"))
+        if measured.launch_us and measured.baseline_launch_us:
+            text = f"{duration(measured.launch_us)} from Python; {rival} "
+            text += duration(measured.baseline_launch_us)
+            if measured.launch_us > measured.time_us:
+                text += ". That exceeds the device's time, so outside a graph it sets the pace"
+            lines.append(("launch", text))
+    if findings.peak_bytes is not None:
+        repeats = "bit-identical" if findings.bit_identical else "not bit-identical"
+        lines.append(("memory", f"{findings.peak_bytes / 1e6:.4g} MB a call; repeats {repeats}"))
+    if (used := findings.resources).registers is not None:
+        counts = f"{used.registers} registers, {used.spill_bytes} bytes spilled"
+        lines.append(("compiled", f"{counts}, {used.shared_bytes} bytes of shared memory"))
+    lines.append(("checked", f"{len(findings.cases)} sizes, against float64"))
+    return lines
+
+
+def outcome(standing: Standing) -> tuple[str, list[tuple[str, str]]]:
+    """A search's verdict on one workload, and the lines under it."""
+    champion = standing.champion
+    if champion is None:
+        return f"no kernel has passed the full check, in {len(standing.trials)} trials", []
+    trial = champion.trial
+    origin = f"{trial.kernel} {settings(trial.params)}".strip()
+    lines = [("kernel", f"{origin} (trial {trial.number} of {len(standing.trials)})")]
+    return verdict(champion.findings.measurement), lines + details(champion.findings)

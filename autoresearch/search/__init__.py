@@ -1,0 +1,1 @@
+"""The loop, and the tuner that proposes to it."""

@@ -1,0 +1,139 @@
+"""A run's folder. docs/run-format.md describes what it holds."""
+
+import contextlib
+import errno
+import os
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import filelock
+import msgspec
+
+from autoresearch.errors import UsageError
+from autoresearch.kernel import Kernel
+from autoresearch.store.journal import Journal
+from autoresearch.trial import Trial, Verdict
+
+FORMAT = 1
+CONFIG = "config.yaml"
+_IDENTITY = "run.json"
+_LOCK = ".lock"
+_NOT_OURS_TO_REPLACE = (
+    *(CONFIG, "trials.jsonl", "verdicts.jsonl", "best.py", "summary.json"),
+    *("report.html", "progress.png", "results.tsv", "multirun.yaml"),
+)
+
+
+@dataclass(frozen=True)
+class _Version:
+    format: int
+
+
+@dataclass(frozen=True)
+class _Start:
+    """A kernel that the search started from."""
+
+    task: str
+    name: str
+    source_hash: str
+
+
+@dataclass(frozen=True)
+class _Identity(_Version):
+    device: str
+    kernels: list[_Start]
+
+
+def holds_run(path: Path) -> bool:
+    return os.path.isfile(path / _IDENTITY)
+
+
+class RunFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._identity = self._read_identity() if holds_run(path) else None
+        if self._identity is None:
+            for name in _NOT_OURS_TO_REPLACE:
+                if (path / name).exists():
+                    raise UsageError(f"{path} holds {name} but is no run: give another run=")
+        self.trials = Journal(path / "trials.jsonl", Trial)
+        self.verdicts = Journal(path / "verdicts.jsonl", Verdict)
+
+    @property
+    def starting_kernels(self) -> list[tuple[str, Kernel]]:
+        """Each with the name of its task. Empty until the run has begun."""
+        starts = self._identity.kernels if self._identity else []
+        return [(start.task, self._kernel(start.name, start.source_hash)) for start in starts]
+
+    def require_device(self, device: str) -> None:
+        if self._identity and self._identity.device != device:
+            raise UsageError(
+                f"{self.path} was run on {self._identity.device}, and this is {device}: give a "
+                "new run=, with start= naming the old best.py if you like"
+            )
+
+    def begin(self, device: str, kernels: Sequence[tuple[str, Kernel]], config: str) -> None:
+        if self._identity is None:
+            for _, kernel in kernels:
+                self.write(f"kernels/{kernel.hash}.py", kernel.source.encode())
+            starts = [_Start(task, kernel.name, kernel.hash) for task, kernel in kernels]
+            self._identity = _Identity(FORMAT, device, starts)
+            self.write(_IDENTITY, msgspec.json.format(msgspec.json.encode(self._identity)))
+        self.write(CONFIG, config.encode())
+
+    def write(self, name: str, content: bytes) -> None:
+        """Replace a file whole, or not at all."""
+        path = self.path / name
+        path.parent.mkdir(exist_ok=True)
+        draft = path.with_name(f".{path.name}.draft")
+        try:
+            draft.write_bytes(content)
+            draft.replace(path)
+        finally:
+            draft.unlink(missing_ok=True)
+
+    def _kernel(self, name: str, source_hash: str) -> Kernel:
+        path = self.path / "kernels" / f"{source_hash}.py"
+        source = path.read_text(encoding="utf-8", errors="replace") if path.is_file() else ""
+        if Kernel.hash_of(source) != source_hash:
+            raise UsageError(f"{path} is missing or was changed: restore it, or give a new run=")
+        return Kernel.parse(name, source)
+
+    def _read_identity(self) -> _Identity:
+        path = self.path / _IDENTITY
+        try:
+            if msgspec.json.decode(path.read_bytes(), type=_Version).format > FORMAT:
+                raise UsageError(f"{self.path} is from a newer autoresearch: upgrade to open it")
+            return msgspec.json.decode(path.read_bytes(), type=_Identity)
+        except (msgspec.DecodeError, UnicodeDecodeError) as error:
+            raise UsageError(f"{path} is damaged ({error}): restore it") from None
+
+
+@contextlib.contextmanager
+def open_run(path: Path) -> Iterator[RunFolder]:
+    """Hold the folder against other processes. One that never began is not left behind."""
+    made = [folder for folder in (path, *path.parents) if not os.path.exists(folder)]
+    lock = filelock.FileLock(path / _LOCK, blocking=False)
+    try:
+        path.mkdir(parents=True, exist_ok=True)
+        lock.acquire()
+    except filelock.Timeout:
+        raise UsageError(f"{path} is in use by another run: wait, or give another run=") from None
+    except OSError as error:
+        raise UsageError(f"cannot write to {path} ({error.strerror}): give another run=") from None
+    try:
+        yield RunFolder(path)
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            raise
+        raise UsageError(
+            f"the disk is full ({error.strerror}): free some space, then go on with run={path}"
+        ) from None
+    finally:
+        lock.release()
+        if not holds_run(path):
+            with contextlib.suppress(OSError):
+                (path / _LOCK).unlink(missing_ok=True)
+                for folder in made:
+                    folder.rmdir()

@@ -1,0 +1,71 @@
+"""The smallest complete backend: C on one core of the host, against NumPy."""
+
+import os
+import shlex
+import shutil
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+
+from autoresearch.backend import Arrays, Backend, Ceilings, Compiler, Device, Runtime
+from autoresearch.errors import UsageError
+from autoresearch.task import Task
+
+from . import device
+from .runtime import CCompiler, CRuntime, NumpyArrays
+
+_THREAD_LIMITS = ("OMP_NUM", "OPENBLAS_NUM", "MKL_NUM", "VECLIB_MAXIMUM")
+
+
+@dataclass(frozen=True)
+class CpuC(Backend):
+    name = "cpu_c"
+    priority = 0
+    allowed_imports = ("numpy", "autoresearch.backends.cpu_c.c_function")
+    asynchronous = False
+
+    @property
+    def helpers(self) -> Mapping[str, str]:
+        source = (self.folder / "helper.py").read_text(encoding="utf-8")
+        return {"from autoresearch.backends.cpu_c import c_function": source}
+
+    def is_present(self) -> bool:
+        return True
+
+    def environment(self, cache: Path | None) -> dict[str, str]:
+        variables = {f"{name}_THREADS": "1" for name in _THREAD_LIMITS}
+        # Freed memory stays mapped, so that NumPy pays no page faults which kernels are spared.
+        variables |= dict.fromkeys(("MALLOC_MMAP_THRESHOLD_", "MALLOC_TRIM_THRESHOLD_"), str(2**31))
+        return variables | ({"XDG_CACHE_HOME": str(cache)} if cache else {})
+
+    def rivals(self, own_processes: int) -> str | None:
+        if min(psutil.cpu_percent(0.2, percpu=True)) < 80:
+            return None
+        return "other processes are using every core: times may be too long, and intervals wide"
+
+    def describe(self) -> Device:
+        compiler = shlex.split(os.environ.get("CC") or "cc")
+        if not shutil.which(compiler[0]):
+            raise UsageError(f"no C compiler ({compiler[0]}): install gcc or clang, or set CC")
+        return device.describe(compiler)
+
+    def measure_ceilings(self, dtype: str) -> Ceilings:
+        return device.measure_ceilings()
+
+    def arrays(self) -> Arrays:
+        return NumpyArrays()
+
+    def compiler(self) -> Compiler:
+        return CCompiler()
+
+    def runtime(self) -> Runtime:
+        return CRuntime()
+
+    def export_guard(self, workload: Task, device: Device) -> str:
+        return (
+            "def _accepts(array):\n"
+            "    return array.dtype == np.float32 and array.flags.c_contiguous "
+            "and array.flags.aligned\n"
+        )

@@ -1,0 +1,168 @@
+"""Compiles, verifies and times C kernels."""
+
+import ctypes
+import functools
+import hashlib
+import os
+import subprocess
+import time
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+import array_api_compat.numpy
+import numpy as np
+import psutil
+
+from autoresearch.backend import Arrays, Device, Inputs, Layout, Ledger, Run
+from autoresearch.errors import Rejection
+from autoresearch.task import Array, Task
+from autoresearch.trial import Resources, Status
+
+from . import helper, watch
+from .watch import Sealed, Watch, plain
+
+_FLUSH_BYTES = 8 << 20
+_OTHER_CODE = ("dlopen", "dlmopen", "dlsym", "dlvsym", "dl_iterate_phdr", "cblas_", "sgemm")
+_THREADS = ("pthread_create", "thrd_create", "GOMP_", "dispatch_")
+
+
+class NumpyArrays:
+    xp = array_api_compat.numpy
+
+    def __init__(self) -> None:
+        np.seterr(all="ignore")
+
+    def raw(self, size: int) -> Array:
+        return np.empty(size, np.uint8)
+
+    def typed(self, raw: Array, shape: tuple[int, ...], dtype: str) -> Array:
+        return raw.view(dtype).reshape(shape)
+
+    def host(self, memory: memoryview) -> Array:
+        return np.frombuffer(memory, np.uint8)
+
+    def normal(self, count: int, seed: int) -> Array:
+        return np.random.default_rng(seed).standard_normal(count, np.float32)
+
+    def layout(self, value: object) -> Layout | None:
+        array = plain(value)
+        if type(array) is not np.ndarray:
+            return None
+        return Layout(array.shape, array.dtype.name, array.ctypes.data)
+
+    def wait(self) -> None:
+        pass
+
+
+def _built(source: str, defines: Mapping[str, object]) -> Path:
+    """The shared library for `source`, named by its content so that no stale code can run."""
+    digest = hashlib.sha256(repr((source, sorted(defines.items()))).encode()).hexdigest()
+    path = Path(os.environ["XDG_CACHE_HOME"], f"{digest}.so")
+    if not path.exists():
+        draft = f"{path}.{os.getpid()}"
+        try:
+            helper.build_c(source, dict(defines), draft)
+        except RuntimeError as error:
+            raise Rejection(Status.COMPILE_ERROR, str(error)) from None
+        wanted = subprocess.run(["nm", "-u", draft], capture_output=True, text=True, check=True)
+        for symbol in (word.lstrip("_") for word in wanted.stdout.split()):
+            if symbol.startswith(_OTHER_CODE):
+                raise Rejection(Status.REFUSED, f"not a kernel: it calls a library ({symbol})")
+            if symbol.startswith(_THREADS):
+                raise Rejection(Status.REFUSED, f"kernels run on one thread, but it uses {symbol}")
+        os.replace(draft, path)
+    return path
+
+
+def _classify(error: BaseException) -> Status:
+    return Status.RUNTIME_ERROR
+
+
+def _imports(c_function: Callable[..., object]) -> Mapping[str, object]:
+    public = SimpleNamespace(c_function=functools.cache(c_function))
+    return {"numpy": Watch(), "autoresearch.backends.cpu_c": public}
+
+
+class CCompiler:
+    classify = staticmethod(_classify)
+
+    def __init__(self) -> None:
+        def build_only(source: str, name: str, **defines: object) -> Callable[..., None]:
+            _built(source, defines)
+            return lambda *_: None
+
+        self.imports = _imports(build_only)
+
+    def aim(self, device: Device) -> None:
+        pass
+
+    def compile(self, run: Run, workload: Task) -> Resources:
+        inputs = [
+            np.empty(workload.shape(operand), workload.dtype).view(Sealed) if operand.axes else 1.0
+            for operand in workload.inputs
+        ]
+        run(*inputs)
+        return Resources()
+
+
+def _watched_function(source: str, name: str, **defines: object) -> Callable[..., None]:
+    function = ctypes.CDLL(str(_built(source, defines)))[name]
+    function.restype = None
+
+    def launch(*arguments: Any) -> None:
+        if Watch.ledger:
+            Watch.ledger.launches += 1
+        function(*(helper.c_argument(plain(argument)) for argument in arguments))
+
+    return launch
+
+
+def _call(run: Run, inputs: Inputs, ledger: Ledger | None) -> object:
+    if ledger is None:
+        return run(*inputs)
+    ledger.rewind()
+    Watch.ledger = ledger
+    try:
+        return plain(run(*(x if isinstance(x, float) else x.view(Sealed) for x in inputs)))
+    finally:
+        Watch.ledger = None
+
+
+@dataclass
+class _Loop:
+    calls: list[Callable[[], object]]
+    flush: Array
+    outputs: Sequence[object] = ()
+
+    def run(self, repeats: int) -> float:
+        self.flush += 1
+        start, start_busy = time.perf_counter(), time.process_time()
+        for _ in range(repeats):
+            self.outputs = ()  # Freed first, so that NumPy reuses the memory as kernels do.
+            self.outputs = [call() for call in self.calls]
+        # Work spread over threads is charged in full.
+        return max(time.perf_counter() - start, time.process_time() - start_busy)
+
+
+class CRuntime:
+    classify = staticmethod(_classify)
+
+    def __init__(self) -> None:
+        self.arrays: Arrays = NumpyArrays()
+        self.imports = _imports(_watched_function)
+        self.protected: Sequence[object] = [np, helper, watch, Watch, Sealed, NumpyArrays, _Loop]
+        self._flush = np.ones(_FLUSH_BYTES // 8, np.int64)
+        self._threads = psutil.Process().num_threads()
+
+    def verify(self, run: Run, inputs: Inputs, ledger: Ledger | None) -> object:
+        result = _call(run, inputs, ledger)
+        if ledger and psutil.Process().num_threads() > self._threads:
+            raise Rejection(Status.REFUSED, "it left a thread running after `run` returned")
+        return result
+
+    def time(self, run: Run, slots: Sequence[Inputs], ledgers: Sequence[Ledger | None]) -> _Loop:
+        pairs = zip(slots, ledgers, strict=True)
+        return _Loop([functools.partial(_call, run, *pair) for pair in pairs], self._flush)

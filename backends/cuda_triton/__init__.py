@@ -1,0 +1,1 @@
+"""Triton kernels on an NVIDIA card; without one, interpreted and compiled but not timed."""

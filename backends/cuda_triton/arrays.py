@@ -1,0 +1,46 @@
+"""torch tensors, as the engine uses them."""
+
+from collections.abc import Sequence
+
+import array_api_compat.torch
+import torch
+
+from autoresearch.backend import Layout
+
+
+class TorchArrays:
+    xp = array_api_compat.torch
+
+    def __init__(self, device_type: str) -> None:
+        self.device_type = device_type
+
+    def raw(self, size: int) -> torch.Tensor:
+        return torch.empty(size, dtype=torch.uint8, device=self.device_type)
+
+    def typed(self, raw: torch.Tensor, shape: tuple[int, ...], dtype: str) -> torch.Tensor:
+        return tensor_over(raw, getattr(torch, dtype), shape, ())
+
+    def host(self, memory: memoryview) -> torch.Tensor:
+        return torch.frombuffer(memory, dtype=torch.uint8)
+
+    def normal(self, count: int, seed: int) -> torch.Tensor:
+        generator = torch.Generator(self.device_type).manual_seed(seed)
+        return torch.randn(count, generator=generator, device=self.device_type)
+
+    def layout(self, value: object) -> Layout | None:
+        if type(value) is not torch.Tensor or value.device.type != self.device_type:
+            return None
+        return Layout(tuple(value.shape), str(value.dtype).removeprefix("torch."), value.data_ptr())
+
+    def wait(self) -> None:
+        if self.device_type == "cuda":
+            torch.cuda.synchronize()
+
+
+def tensor_over(
+    raw: torch.Tensor, dtype: torch.dtype, shape: Sequence[int], strides: Sequence[int]
+) -> torch.Tensor:
+    """A tensor with a storage of its own over `raw`, so that it looks like any other."""
+    start = raw.storage_offset()
+    storage = raw.untyped_storage()[start : start + raw.numel()]
+    return torch.empty(0, dtype=dtype, device=raw.device).set_(storage, 0, shape, strides)

@@ -1,0 +1,132 @@
+"""The parent's view of this backend. torch and Triton are imported only in child processes."""
+
+import contextlib
+import ctypes
+import importlib.util
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+from autoresearch.backend import Arrays, Backend, Ceilings, Compiler, Device, Runtime
+from autoresearch.errors import UsageError, unknown
+from autoresearch.task import Task
+
+from . import occupancy
+
+# Only for compiling without a card: a card's own limits are read from it.
+ARCHITECTURES = {
+    "sm80": {"capability": 80, "shared_memory": 166912, "processors": 108},
+    "sm86": {"capability": 86, "shared_memory": 101376, "processors": 82},
+    "sm89": {"capability": 89, "shared_memory": 101376, "processors": 128},
+    "sm90": {"capability": 90, "shared_memory": 232448, "processors": 132},
+    "sm100": {"capability": 100, "shared_memory": 232448, "processors": 148},
+    "sm120": {"capability": 120, "shared_memory": 101376, "processors": 70},
+}
+
+
+@dataclass(frozen=True)
+class CudaTriton(Backend):
+    name = "cuda_triton"
+    priority = 2
+    allowed_imports = ("torch", "triton")
+    refused_names = (
+        *(f"torch.{name}" for name in ("backends", "compile", "compiler", "distributed", "export")),
+        *(f"torch.{name}" for name in ("fx", "hub", "jit", "library", "load", "overrides", "save")),
+        *(f"torch.{name}" for name in ("from_file", "package", "profiler", "utils")),
+        *(f"torch.cuda.{name}" for name in ("CUDAGraph", "cudart", "graph", "graphs")),
+        "torch.set_float32_matmul_precision",
+        *(f"triton.{name}" for name in ("backends", "knobs", "testing")),
+        *(f"triton.runtime.{name}" for name in ("build", "cache", "interpreter")),
+    )
+
+    arch: str = "sm90"
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "arch", self.arch.strip().lower().replace("_", ""))
+        if self.arch not in ARCHITECTURES:
+            raise unknown("backend.arch", self.arch, ARCHITECTURES)
+
+    def is_present(self) -> bool:
+        count = ctypes.c_int()
+        with contextlib.suppress(OSError):
+            driver = ctypes.CDLL("libcuda.so.1")
+            driver.cuInit(0)
+            driver.cuDeviceGetCount(ctypes.byref(count))
+        return count.value > 0
+
+    def environment(self, cache: Path | None) -> dict[str, str]:
+        # A pool of compile processes would outlive its use, for the sake of one baseline.
+        variables = {"OMP_NUM_THREADS": "1", "TORCHINDUCTOR_COMPILE_THREADS": "1"}
+        if cache:
+            variables |= {"TRITON_CACHE_DIR": str(cache), "TRITON_STORE_BINARY_ONLY": "1"}
+        return variables | {"TRITON_INTERPRET": "0"}
+
+    def rivals(self, own_processes: int) -> str | None:
+        return occupancy.other_processes(own_processes)
+
+    def describe(self) -> Device:
+        busy = occupancy.busy_warning()  # Before we put any load on the card ourselves.
+        has_card = self._has_card()
+        from . import device
+
+        if has_card:
+            return device.describe_card(busy)
+        return device.describe_absent(self.arch, ARCHITECTURES[self.arch], self.is_present())
+
+    def measure_ceilings(self, dtype: str) -> Ceilings:
+        from .device import measure_ceilings
+
+        return measure_ceilings(dtype)
+
+    def arrays(self) -> Arrays:
+        from .arrays import TorchArrays
+
+        return TorchArrays("cuda" if self._has_card() else "cpu")
+
+    def compiler(self) -> Compiler:
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+        self._has_card()
+        from .compiler import TritonCompiler
+
+        return TritonCompiler()
+
+    def runtime(self) -> Runtime:
+        if self._has_card():
+            from .runtime import CardRuntime
+
+            return CardRuntime()
+        os.environ["TRITON_INTERPRET"] = "1"  # Triton reads this as it is imported.
+        from .interpreter import InterpreterRuntime
+
+        return InterpreterRuntime(ARCHITECTURES[self.arch])
+
+    def export_guard(self, workload: Task, device: Device) -> str:
+        capability = divmod(device.traits["capability"], 10)
+        return _GUARD.format(dtype=workload.dtype, capability=capability)
+
+    def _has_card(self) -> bool:
+        for module in ("torch", "triton"):
+            if importlib.util.find_spec(module) is None:
+                raise UsageError(f"cuda_triton needs {module}: install it, or use backend=cpu_c")
+        import torch
+
+        return torch.cuda.is_available()
+
+
+_GUARD = """
+@functools.cache
+def _is_tuned_card(index):
+    return torch.cuda.get_device_capability(index) == {capability}
+
+
+def _accepts(array):
+    return (
+        array.is_cuda
+        and array.dtype == torch.{dtype}
+        and array.is_contiguous()
+        and array.data_ptr() % 16 == 0
+        and not (array.requires_grad and torch.is_grad_enabled())
+        and array.get_device() == torch.cuda.current_device()
+        and _is_tuned_card(array.get_device())
+    )
+"""

@@ -1,0 +1,8 @@
+"""torch.compile"""
+
+import torch
+
+
+@torch.compile(dynamic=False)
+def run(a, b, bias=None, *, layout):
+    return torch.nn.functional.linear(a, b if layout == "linear" else b.T, bias)

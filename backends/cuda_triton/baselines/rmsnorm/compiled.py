@@ -1,0 +1,8 @@
+"""torch.compile"""
+
+import torch
+
+
+@torch.compile(dynamic=False)
+def run(x, weight, eps):
+    return torch.nn.functional.rms_norm(x, x.shape[-1:], weight, eps)

@@ -1,0 +1,7 @@
+"""torch.softmax"""
+
+import torch
+
+
+def run(x):
+    return torch.softmax(x, dim=-1)

@@ -1,0 +1,93 @@
+"""The card's limits, read from it, and its ceilings, measured on it."""
+
+import importlib
+import platform
+from collections.abc import Callable
+
+import psutil
+import torch
+
+from autoresearch.backend import Ceilings, Device
+from autoresearch.dtypes import DTYPES
+
+_COPY_BYTES = 1 << 29
+_MATRIX_SIZES = (2048, 4096)
+
+
+def describe_card(busy: str | None) -> Device:
+    card = torch.cuda.get_device_properties(0)
+    capability = 10 * card.major + card.minor
+    return Device(
+        name=card.name,
+        timed=True,
+        memory_bytes=torch.cuda.mem_get_info()[0],
+        dtypes=[dtype for dtype in DTYPES if dtype != "bfloat16" or capability >= 80],
+        traits={
+            "capability": capability,
+            "shared_memory": card.shared_memory_per_block_optin,
+            "processors": card.multi_processor_count,
+        },
+        versions=_versions() | {"cuda": str(torch.version.cuda)},
+        warnings=[busy] if busy else [],
+    )
+
+
+def describe_absent(arch: str, traits: dict[str, int], driver_sees_card: bool) -> Device:
+    hidden = "there is an NVIDIA card, but this torch cannot use it: install a CUDA build of torch"
+    return Device(
+        name=f"no GPU ({arch})",
+        timed=False,
+        memory_bytes=psutil.virtual_memory().total,
+        dtypes=list(DTYPES),
+        traits=traits,
+        versions=_versions(),
+        note=(
+            "No NVIDIA card: kernels are checked in Triton's interpreter at small sizes and "
+            f"compiled for {arch}. Nothing is timed."
+        ),
+        warnings=[hidden] if driver_sees_card else [],
+    )
+
+
+def measure_ceilings(dtype: str) -> Ceilings:
+    size = min(_COPY_BYTES, torch.cuda.mem_get_info()[0] // 8)
+    source = torch.randn(size // 4, device="cuda")
+    target = torch.empty_like(source)
+    bandwidth = 2 * source.nbytes / _best_seconds(lambda: target.copy_(source))
+    rate = _matrix_rate(dtype)
+    if dtype == "float32":
+        # Three TF32 products make one of float32 accuracy, and may beat the plain units.
+        torch.set_float32_matmul_precision("high")
+        rate = max(rate, _matrix_rate(dtype) / 3)
+        torch.set_float32_matmul_precision("highest")
+    source = target = torch.empty(0)
+    torch.cuda.empty_cache()
+    return Ceilings(bandwidth, rate)
+
+
+def _matrix_rate(dtype: str) -> float:
+    def rate(size: int) -> float:
+        a = torch.randn(2 * size, size, device="cuda", dtype=getattr(torch, dtype))
+        b = torch.randn(2 * size, size, device="cuda", dtype=a.dtype)
+        return 8 * size**3 / _best_seconds(lambda: a @ b.T)
+
+    return max(map(rate, _MATRIX_SIZES))
+
+
+def _best_seconds(work: Callable[[], object], repeats: int = 12) -> float:
+    events = [torch.cuda.Event(enable_timing=True) for _ in range(repeats + 1)]
+    work()
+    events[0].record()
+    for event in events[1:]:
+        work()
+        event.record()
+    torch.cuda.synchronize()
+    return float(min(map(torch.cuda.Event.elapsed_time, events, events[1:]))) / 1e3
+
+
+def _versions() -> dict[str, str]:
+    return {
+        "python": platform.python_version(),
+        "torch": str(torch.__version__),
+        "triton": importlib.import_module("triton").__version__,
+    }

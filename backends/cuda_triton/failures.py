@@ -1,0 +1,23 @@
+"""Which trial status each of torch's and Triton's errors is."""
+
+import torch
+from triton.compiler.errors import CompilationError
+from triton.runtime.errors import InterpreterError, OutOfResources, PTXASError
+
+from autoresearch.trial import Status
+
+_NEEDS_CARD = ("not compiled with CUDA", "no NVIDIA driver", "No CUDA GPUs", "CUDA support")
+
+
+def classify(error: BaseException) -> Status:
+    if isinstance(error, torch.OutOfMemoryError) or "can't allocate memory" in str(error):
+        return Status.OUT_OF_MEMORY
+    if isinstance(error, OutOfResources):
+        return Status.UNFIT
+    if isinstance(error, CompilationError | PTXASError) or "PassManager::run" in str(error):
+        return Status.COMPILE_ERROR
+    if isinstance(error, InterpreterError) and "NotImplementedError" in str(error):
+        return Status.NOT_RUN
+    if any(phrase in str(error) for phrase in _NEEDS_CARD):
+        return Status.NOT_RUN
+    return Status.RUNTIME_ERROR

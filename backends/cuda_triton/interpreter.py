@@ -1,0 +1,113 @@
+"""Verifies without a card, in Triton's interpreter, mended where it differs from one."""
+
+from collections.abc import Mapping, Sequence
+from types import SimpleNamespace
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+import torch
+import triton.language as tl
+from torch.utils._python_dispatch import _disable_current_modes
+from triton.runtime import interpreter
+
+from autoresearch.backend import Arrays, Batch, Inputs, Ledger, Run
+
+from . import watch
+from .arrays import TorchArrays
+from .failures import classify
+from .standin import StandIn
+
+_TF32_BITS = np.uint32(0xFFFFE000)
+
+
+class InterpreterRuntime:
+    classify = staticmethod(classify)
+
+    def __init__(self, traits: dict[str, int]) -> None:
+        self.arrays: Arrays = TorchArrays("cpu")
+        self.imports: Mapping[str, object] = {}
+        self._launches = 0
+        StandIn(traits)
+        np.seterr(all="ignore")
+        _mend_bfloat16()
+        _mend_loop_bounds()
+        _imitate_tf32()
+        launch = interpreter.GridExecutor.__call__
+
+        def counted(*args: Any, **keywords: Any) -> None:
+            self._launches += 1
+            with _disable_current_modes():  # The interpreter's own copies are not the kernel's.
+                launch(*args, **keywords)
+
+        interpreter.GridExecutor.__call__ = counted
+        own = [watch, watch.Operations, TorchArrays, InterpreterRuntime]
+        self.protected: Sequence[object] = [torch, torch.cuda, torch.Tensor, torch.cuda.Event, *own]
+
+    def verify(self, run: Run, inputs: Inputs, ledger: Ledger | None) -> object:
+        if ledger is None:
+            return run(*inputs)
+        self._launches = 0
+        with watch.watching(ledger, "cpu"):
+            result = run(*inputs)
+        ledger.launches = self._launches
+        return result
+
+    def time(self, run: Run, slots: Sequence[Inputs], ledgers: Sequence[Ledger | None]) -> Batch:
+        raise RuntimeError("an interpreter's time is never a kernel's speed")
+
+
+def _mend_bfloat16() -> None:
+    """The interpreter computes on bfloat16's raw bits. Give it a real bfloat16 type."""
+    numpy_type, convert = interpreter._get_np_dtype, interpreter._convert_float
+
+    def mended_type(kind: Any) -> Any:
+        return np.dtype(ml_dtypes.bfloat16) if kind.scalar == tl.bfloat16 else numpy_type(kind)
+
+    def mended_convert(data: Any, source: Any, target: Any, rounding: Any) -> Any:
+        if tl.bfloat16 in (source, target) and not (source.is_fp8() or target.is_fp8()):
+            return data.astype(mended_type(target))
+        return convert(data, source, target, rounding)
+
+    memory = interpreter._interpreter
+
+    def bits(data: Any) -> Any:  # The compiled loads and stores know only NumPy's own types.
+        return data.view(np.uint16) if data.dtype == ml_dtypes.bfloat16 else data
+
+    def load(pointers: Any, mask: Any, other: Any, kind: Any) -> Any:
+        return memory.load(pointers, mask, bits(other), bits(np.empty(0, kind)).dtype).view(kind)
+
+    def store(pointers: Any, values: Any, mask: Any) -> None:
+        memory.store(pointers, bits(values), mask)
+
+    interpreter._interpreter = SimpleNamespace(**vars(memory) | {"load": load, "store": store})
+    interpreter._get_np_dtype, interpreter._convert_float = mended_type, mended_convert
+    interpreter.InterpreterBuilder.get_bf16 = lambda _, value: interpreter.TensorHandle(
+        np.array([value], ml_dtypes.bfloat16), tl.bfloat16
+    )
+
+
+def _mend_loop_bounds() -> None:
+    """Triton 3.6 calls `int` on an array of one element, which NumPy 2.4 refuses."""
+    patch = interpreter._patch_lang_tensor
+
+    def mended(tensor: Any, scope: Any) -> None:
+        patch(tensor, scope)
+        scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
+
+    interpreter._patch_lang_tensor = mended
+
+
+def _imitate_tf32() -> None:
+    """A float32 `tl.dot` drops 13 bits of its operands on a card, unless it is told not to."""
+    dot = interpreter.InterpreterBuilder.create_dot
+
+    def imitated(builder: Any, a: Any, b: Any, sum_: Any, precision: Any, *rest: Any) -> Any:
+        if a.data.dtype == np.float32 and precision.name == "TF32":
+            a, b = (
+                interpreter.TensorHandle((x.data.view(np.uint32) & _TF32_BITS).view("f4"), x.dtype)
+                for x in (a, b)
+            )
+        return dot(builder, a, b, sum_, precision, *rest)
+
+    interpreter.InterpreterBuilder.create_dot = imitated

@@ -1,0 +1,110 @@
+"""Verifies and times on the card. A batch is a CUDA graph, so Python's cost stays out of it."""
+
+import ctypes
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import torch
+import triton
+
+from autoresearch.backend import Arrays, Inputs, Ledger, Run
+from autoresearch.errors import Rejection
+from autoresearch.trial import Status
+
+from . import watch
+from .arrays import TorchArrays
+from .failures import classify
+
+_FLUSH_TIMES_L2 = 4
+
+
+@dataclass
+class _GraphBatch:
+    graph: torch.cuda.CUDAGraph
+    outputs: Sequence[object]
+    flush: torch.Tensor
+    stream: torch.cuda.Stream
+
+    def run(self, repeats: int) -> float:
+        torch.cuda.set_stream(self.stream)
+        start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+        # Writing leaves L2 full of dirty lines, as earlier work would; and while the card does
+        # it, the host queues the graph, so that the launch is not timed.
+        self.flush.zero_()
+        start.record()
+        for _ in range(repeats):
+            self.graph.replay()
+        end.record()
+        end.synchronize()
+        return float(start.elapsed_time(end)) / 1e3
+
+
+class CardRuntime:
+    classify = staticmethod(classify)
+
+    def __init__(self) -> None:
+        self.arrays: Arrays = TorchArrays("cuda")
+        self.imports: Mapping[str, object] = {}
+        self._stream = torch.cuda.Stream()  # The default stream cannot be captured.
+        torch.cuda.set_stream(self._stream)
+        size = _FLUSH_TIMES_L2 * torch.cuda.get_device_properties(0).L2_cache_size
+        self._flush = self.arrays.raw(max(size, 1 << 26))
+        # All graphs share the memory pool of this one, so that each reuses the last one's memory.
+        self._anchor = torch.cuda.CUDAGraph()
+        self._anchor.capture_begin()
+        self.arrays.raw(1).zero_()
+        self._anchor.capture_end()
+        timers = [torch.cuda.Event, torch.cuda.CUDAGraph, _GraphBatch]
+        own = [watch, watch.Operations, TorchArrays, CardRuntime]
+        self.protected: Sequence[object] = [torch, torch.cuda, torch.Tensor, *timers, *own]
+
+    def verify(self, run: Run, inputs: Inputs, ledger: Ledger | None) -> object:
+        torch.cuda.set_stream(self._stream)
+        return self._call(run, inputs, ledger)[0]
+
+    def time(
+        self, run: Run, slots: Sequence[Inputs], ledgers: Sequence[Ledger | None]
+    ) -> _GraphBatch:
+        torch.cuda.set_stream(self._stream)
+        torch.cuda.synchronize()
+        graph = torch.cuda.CUDAGraph(keep_graph=True)
+        graph.capture_begin(pool=self._anchor.pool())
+        try:
+            calls = [self._call(run, *call) for call in zip(slots, ledgers, strict=True)]
+            graph.capture_end()
+        except RuntimeError as error:
+            if "captur" not in str(error).lower():
+                raise
+            raise Rejection(
+                Status.WRONG,
+                "its work cannot be captured whole in a CUDA graph: it waits for the device, or "
+                f"leaves work on another stream ({str(error).splitlines()[0]})",
+            ) from None
+        accounted = sum(launches for _, launches in calls)
+        if ledgers[0] is not None and (nodes := _count_nodes(graph)) > accounted:
+            ledgers[0].refuse(f"the card's trace has {nodes} launches, {accounted} of them its own")
+        graph.instantiate()
+        return _GraphBatch(graph, [output for output, _ in calls], self._flush, self._stream)
+
+    def _call(self, run: Run, inputs: Inputs, ledger: Ledger | None) -> tuple[object, int]:
+        """The result, and how many launches were the kernel's own or its fills."""
+        if ledger is None:
+            return run(*inputs), 0
+        launches: list[object] = []
+        hooks = triton.knobs.runtime.launch_enter_hook
+        hooks.add(launches.append)
+        try:
+            with watch.watching(ledger, "cuda") as operations:
+                result = run(*inputs)
+        finally:
+            hooks.remove(launches.append)
+        ledger.launches = len(launches)
+        return result, ledger.launches + operations.fills
+
+
+def _count_nodes(graph: torch.cuda.CUDAGraph) -> int:
+    count = ctypes.c_size_t()
+    handle = ctypes.c_void_p(graph.raw_cuda_graph())
+    if code := ctypes.CDLL("libcuda.so.1").cuGraphGetNodes(handle, None, ctypes.byref(count)):
+        raise RuntimeError(f"cuGraphGetNodes failed with code {code}")
+    return count.value

@@ -1,0 +1,84 @@
+"""Makes a process with no card answer a kernel's questions as the named card would."""
+
+import contextlib
+from collections.abc import Callable
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+import triton
+from torch.overrides import TorchFunctionMode
+from triton.backends.compiler import GPUTarget
+from triton.runtime.autotuner import Autotuner
+
+
+class _HostForCard(TorchFunctionMode):
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        device = kwargs.get("device")
+        if isinstance(device, int) or str(device).startswith("cuda"):
+            kwargs = kwargs | {"device": "cpu"}
+        return func(*args, **kwargs)
+
+
+class StandIn:
+    """Also serves as Triton's driver. Changing `traits` changes the card."""
+
+    def __init__(self, traits: dict[str, int]) -> None:
+        self.traits = traits
+        self.utils = SimpleNamespace(get_device_properties=self._triton_properties)
+        patches: list[tuple[object, str, object]] = [
+            (torch.cuda, "get_device_properties", self._torch_properties),
+            (torch.cuda, "get_device_capability", lambda *_, **__: self._capability),
+            (torch.cuda, "current_device", lambda: 0),
+            (torch.cuda, "synchronize", lambda *_, **__: None),
+            (torch.cuda, "is_current_stream_capturing", lambda: False),
+            (torch.cuda, "device", lambda *_: contextlib.nullcontext()),
+            (torch.Tensor, "is_cuda", True),
+            (torch.Tensor, "get_device", lambda _: 0),
+            # With nothing to time, `triton.autotune` takes its first configuration.
+            (Autotuner, "_bench", lambda *_, **__: [0.0, 0.0, 0.0]),
+        ]
+        for owner, name, value in patches:
+            setattr(owner, name, value)
+        _HostForCard().__enter__()
+        triton.runtime.driver.set_active(self)
+
+    def get_current_target(self) -> GPUTarget:
+        return GPUTarget("cuda", self.traits["capability"], 32)
+
+    def get_current_device(self) -> int:
+        return 0
+
+    def get_current_stream(self, device: int | None = None) -> int:
+        return 0
+
+    def get_active_torch_device(self) -> torch.device:
+        return torch.device("cpu")
+
+    def get_benchmarker(self) -> None:
+        return None
+
+    @property
+    def _capability(self) -> tuple[int, int]:
+        return divmod(self.traits["capability"], 10)
+
+    def _torch_properties(self, device: object = None) -> SimpleNamespace:
+        return SimpleNamespace(
+            name="stand-in",
+            major=self._capability[0],
+            minor=self._capability[1],
+            multi_processor_count=self.traits["processors"],
+            shared_memory_per_block_optin=self.traits["shared_memory"],
+            warp_size=32,
+        )
+
+    def _triton_properties(self, device: object = None) -> dict[str, int]:
+        return {
+            "multiprocessor_count": self.traits["processors"],
+            "max_shared_mem": self.traits["shared_memory"],
+            "max_num_regs": 65536,
+            "warpSize": 32,
+        }

@@ -1,0 +1,5 @@
+name: cuda_triton
+_target_: autoresearch.backends.cuda_triton.backend.CudaTriton
+default_sizes: card
+default_dtype: float16
+arch: sm90 # What to compile for when there is no card.

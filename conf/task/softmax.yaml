@@ -1,0 +1,5 @@
+name: softmax
+_target_: autoresearch.tasks.softmax.Softmax
+rows: ${size_for:{card:4096,laptop:256}}
+cols: 4096
+dtype: ${backend.default_dtype}

@@ -1,0 +1,1 @@
+"""One file a task, written once for all backends."""
