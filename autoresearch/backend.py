@@ -67,7 +67,7 @@ class Arrays(Protocol):
         """A contiguous array over those bytes."""
 
     def host(self, memory: memoryview) -> Array:
-        """Bytes over the host's memory, which can be assigned to and from the device's."""
+        """Bytes over host memory, assignable to and from the device's. Replaces the last such."""
 
     def normal(self, count: int, seed: int) -> Array:
         """Standard normal float32 values."""

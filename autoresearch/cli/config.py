@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import hydra.utils
 from omegaconf import DictConfig, OmegaConf
@@ -37,7 +37,7 @@ class Settings:
 
 
 def resolved(config: DictConfig) -> dict[str, Any]:
-    return {str(k): v for k, v in dict(OmegaConf.to_container(config, resolve=True) or {}).items()}
+    return cast(dict[str, Any], OmegaConf.to_container(config, resolve=True))
 
 
 def build(values: Mapping[str, Any]) -> Settings:

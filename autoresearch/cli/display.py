@@ -12,8 +12,8 @@ from rich.text import Text
 
 from autoresearch.backend import Device
 from autoresearch.report import wording
-from autoresearch.text import printable
 from autoresearch.search.progress import Observer, Standing
+from autoresearch.text import printable
 from autoresearch.trial import Status, Trial, Verdict
 
 _PLAIN_INTERVAL_S = 10.0

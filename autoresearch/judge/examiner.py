@@ -23,6 +23,8 @@ from autoresearch.trial import Findings, Measurement, Outcome, Resources, Speedu
 # Frameworks never unload compiled code, so the trials' worker is retired before it adds up.
 _TRIALS_PER_WORKER = 200
 _REPEATS = 3
+# Of the samples that a reported figure gets.
+_DUEL_SHARE, _RETIME_SHARE = 0.6, 0.2
 _ENDURANCE_CALLS, _ENDURANCE_S = 128, 0.1
 _LAUNCH_CALLS, _LAUNCH_S = 5, 0.05
 
@@ -60,7 +62,7 @@ class Examiner:
         baseline = self.baseline(workload)
         with self._in_shared_worker(candidate) as contender:
             race = Race(self.lab, self.lab.standing_deal(workload), [contender, baseline.contender])
-            return median_ratio(*race.full(0.2, audit=False))
+            return median_ratio(*race.full(_RETIME_SHARE, audit=False))
 
     @contextlib.contextmanager
     def full(self, candidate: Candidate, workload: Task) -> Iterator["Examination"]:
@@ -91,7 +93,7 @@ class Examiner:
         try:
             with self._in_shared_worker(incumbent) as holder:
                 race = Race(self.lab, deal, [challenger, holder, baseline.contender])
-                return speedup(*race.full(audit=False)[:2])
+                return speedup(*race.full(_DUEL_SHARE, audit=False)[:2])
         except Rejection:
             if challenger.failed:
                 raise

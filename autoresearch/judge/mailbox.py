@@ -52,7 +52,7 @@ class Mailbox:
     def __init__(self, descriptor: int, arrays: Arrays) -> None:
         self._descriptor = descriptor
         self._arrays = arrays
-        self._memory = memoryview(b"")
+        self._memory: Array = ()
 
     def open(self, workload: Task, region: Region) -> list[Array]:
         """Host arrays over one region, an array for each operand."""
@@ -67,10 +67,10 @@ class Mailbox:
         if end > len(self._memory):
             if os.fstat(self._descriptor).st_size < end:
                 os.ftruncate(self._descriptor, end)
-            self._memory = memoryview(mmap.mmap(self._descriptor, end))
+            self._memory = self._arrays.host(memoryview(mmap.mmap(self._descriptor, end)))
         return [
             self._arrays.typed(
-                self._arrays.host(self._memory[start : start + workload.bytes_of(operand)]),
+                self._memory[start : start + workload.bytes_of(operand)],
                 workload.shape(operand),
                 workload.dtype,
             )

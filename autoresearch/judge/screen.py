@@ -83,8 +83,8 @@ class _Rules:
                 yield from self._object_to_attribute(owner, str(name))
             case ast.Attribute(value=owner, attr=name, ctx=context):
                 yield from self._object_to_attribute(owner, name)
-                if not isinstance(context, ast.Load) and (path := self._path(node)):
-                    yield f"a kernel may not change {path}"
+                if not isinstance(context, ast.Load) and (changed := self._path(node)):
+                    yield f"a kernel may not change {changed}"
             case ast.ExceptHandler() if _swallows_failures(node):
                 yield (
                     "this `except` would hide a failed kernel behind a fallback; let the error "

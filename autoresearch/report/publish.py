@@ -8,10 +8,10 @@ import jinja2
 
 from autoresearch.export.best import file_text
 from autoresearch.report import table, wording
-from autoresearch.text import printable
 from autoresearch.report.summary import best_file, summarise
 from autoresearch.search.loop import Result
 from autoresearch.store.folder import RunFolder
+from autoresearch.text import printable
 
 
 def publish(folder: RunFolder, result: Result, with_report: bool) -> None:

@@ -1,6 +1,6 @@
 """The run: one scheduler hands the budget to the workloads' studies. It knows no device."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import threadpoolctl

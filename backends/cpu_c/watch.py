@@ -91,7 +91,7 @@ class _AnyArray(metaclass=_IsArray):
     """`numpy.ndarray` for `isinstance` and annotations, without its unbound methods."""
 
 
-class Sealed(np.ndarray):  # type: ignore[type-arg]
+class Sealed(np.ndarray):
     """An array whose values only C code can reach."""
 
     def __array_ufunc__(self, ufunc: Any, *args: Any, **keywords: Any) -> NoReturn:

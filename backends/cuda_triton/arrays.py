@@ -1,5 +1,6 @@
 """torch tensors, as the engine uses them."""
 
+import ctypes
 from collections.abc import Sequence
 
 import array_api_compat.torch
@@ -7,12 +8,15 @@ import torch
 
 from autoresearch.backend import Layout
 
+_MOST_PINNED = 1 << 31
+
 
 class TorchArrays:
     xp = array_api_compat.torch
 
     def __init__(self, device_type: str) -> None:
         self.device_type = device_type
+        self._pinned: torch.Tensor | None = None
 
     def raw(self, size: int) -> torch.Tensor:
         return torch.empty(size, dtype=torch.uint8, device=self.device_type)
@@ -21,7 +25,17 @@ class TorchArrays:
         return tensor_over(raw, getattr(torch, dtype), shape, ())
 
     def host(self, memory: memoryview) -> torch.Tensor:
-        return torch.frombuffer(memory, dtype=torch.uint8)
+        shared = torch.frombuffer(memory, dtype=torch.uint8)
+        if self.device_type == "cuda":
+            # Pinned memory moves several times faster. Where pinning fails, copies still work.
+            self.wait()
+            driver = ctypes.CDLL("libcuda.so.1")
+            if self._pinned is not None:
+                driver.cuMemHostUnregister(ctypes.c_void_p(self._pinned.data_ptr()))
+            place = ctypes.c_void_p(shared.data_ptr()), ctypes.c_size_t(shared.nbytes)
+            pinned = shared.nbytes <= _MOST_PINNED and driver.cuMemHostRegister_v2(*place, 0) == 0
+            self._pinned = shared if pinned else None
+        return shared
 
     def normal(self, count: int, seed: int) -> torch.Tensor:
         generator = torch.Generator(self.device_type).manual_seed(seed)

@@ -3,6 +3,7 @@
 import importlib
 import platform
 from collections.abc import Callable
+from typing import Any
 
 import psutil
 import torch
@@ -15,7 +16,7 @@ _MATRIX_SIZES = (2048, 4096)
 
 
 def describe_card(busy: str | None) -> Device:
-    card = torch.cuda.get_device_properties(0)
+    card: Any = torch.cuda.get_device_properties(0)
     capability = 10 * card.major + card.minor
     return Device(
         name=card.name,

@@ -55,6 +55,8 @@ class Crew:
         self.compilers = compilers
         self.judge = self._trusted(partial(Referee, backend, self._mailbox))
         self._library: Child | None = None
+        if backend.is_present():
+            self._library = self._trusted(partial(Bench, backend, self._mailbox))
         self._spare = self._new_worker()
         self._idle: queue.SimpleQueue[Child] = queue.SimpleQueue()
         for _ in range(compilers):

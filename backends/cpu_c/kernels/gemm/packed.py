@@ -92,9 +92,11 @@ void gemm(const float *a, const float *b, const float *bias, float *c, float *sc
                     for (int64_t i = 0; i < rows; i += ROWS) {
                         const float *left = a_pack + i * steps, *right = b_pack + j * steps;
                         float *out = c + (row + i) * n + col + j;
-                        if (i + ROWS <= rows && j + COLS <= cols) tile(left, right, out, n, steps, add);
-                        else edge_tile(left, right, out, n, steps, add,
-                                       MIN(rows - i, ROWS), MIN(cols - j, COLS));
+                        if (i + ROWS <= rows && j + COLS <= cols)
+                            tile(left, right, out, n, steps, add);
+                        else
+                            edge_tile(left, right, out, n, steps, add,
+                                      MIN(rows - i, ROWS), MIN(cols - j, COLS));
                     }
             }
         }
