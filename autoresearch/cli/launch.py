@@ -22,15 +22,23 @@ Job = Callable[[dict[str, Any], list[str]], float | None]
 
 
 def launch(job: Job, flags: list[str], overrides: list[str]) -> None:
+    mistakes: list[Exception] = []
+
     @hydra.main(config_path=str(config.CONF), config_name="config", version_base="1.3")
     def entry(composed: DictConfig) -> float | None:
-        return job(config.resolved(composed), list(HydraConfig.get().overrides.task))
+        try:
+            return job(config.resolved(composed), list(HydraConfig.get().overrides.task))
+        except (UsageError, OmegaConfBaseException) as error:
+            mistakes.append(error)  # Raised below: Hydra would print a line of its own.
+            return None
 
     # With this set, Hydra raises its errors where it would print them and exit with 1.
     os.environ["HYDRA_FULL_ERROR"] = "1"
     words, sys.argv = sys.argv, ["autoresearch", *flags, *overrides]
     try:
         entry()
+        if mistakes:
+            raise mistakes[0]
     except (HydraException, OmegaConfBaseException, yaml.YAMLError, UnicodeDecodeError) as error:
         raise _usage_error(error, overrides) from None
     finally:

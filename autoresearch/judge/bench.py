@@ -92,11 +92,14 @@ class Bench:
         entry, run = self._entries[key], self._bound(key, deal)
         entry.batch, entry.ledgers = None, []
         self._fill(deal, [0])
-        warm_up = self._ledger(key, poison_at_once=False)
-        start = time.perf_counter()
-        self._runtime.verify(run, self._inputs(deal, 0), warm_up)
-        self._arrays.wait()
-        by_time = most if warm_up is None else int(_LONGEST_BATCH_S / (time.perf_counter() - start))
+        for _ in range(2):  # The first call may also load the code.
+            warm_up = self._ledger(key, poison_at_once=False)
+            start = time.perf_counter()
+            self._runtime.verify(run, self._inputs(deal, 0), warm_up)
+            self._arrays.wait()
+            by_time = int(_LONGEST_BATCH_S / (time.perf_counter() - start))
+            if by_time >= most:
+                break
         by_memory = memory // max(1, warm_up.allocated_bytes) if warm_up else most
         calls = max(1, min(most, by_time, by_memory))
         self._fill(deal, [0] * calls)

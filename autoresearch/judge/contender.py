@@ -75,7 +75,7 @@ class Contender:
             self._rule(shift)
 
     def _rule(self, shift: int) -> None:
-        if self._lab.rule(shift) is False:
+        if self._lab.rule(self._key, shift) is False:
             self.bit_identical = False
 
     def _deadline(self, deal: Deal) -> float:

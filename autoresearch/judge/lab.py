@@ -105,9 +105,9 @@ class Lab:
         dealt = self._judge(Dealt, "nudge", name)
         return Deal(dealt.number, deal.workload, deal.distribution, dealt.scalars)
 
-    def rule(self, shift: int) -> bool | None:
+    def rule(self, contender: int, shift: int) -> bool | None:
         """Judge the posted results. Returns whether they repeat the last ones bit for bit."""
-        ruling = self._judge(Ruling, "rule", shift)
+        ruling = self._judge(Ruling, "rule", contender, shift)
         if ruling.complaint:
             raise Rejection(Status.WRONG, ruling.complaint)
         if ruling.repeated is False and self.settings.deterministic:

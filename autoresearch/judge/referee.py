@@ -30,7 +30,7 @@ class Dealt:
 class Ruling:
     complaint: str | None
     repeated: bool | None = None
-    """Whether the bits equal those of the ruling before, if that was on the same inputs."""
+    """Whether the bits equal those of the ruling before, if that was the same call."""
 
 
 @dataclass
@@ -82,13 +82,13 @@ class Referee:
         flat[secrets.randbelow(flat.shape[0])] += 16
         return self._post(_Hand(next(self._numbers), workload, inputs))
 
-    def rule(self, shift: int) -> Ruling:
+    def rule(self, contender: int, shift: int) -> Ruling:
         """Judge what a worker has posted for the current inputs, rolled by `shift`."""
         workload = self._hand.workload
         inputs = self._rolled(shift)
         outputs = self._mailbox.fetch(workload, "outputs")
         complaint = self._changed_input(inputs) or self._wrong_output(inputs, outputs, shift)
-        key = (self._hand.number, shift)
+        key = (contender, shift)
         repeated = None
         if self._previous and self._previous[0] == key:
             repeated = not any(map(self._differences, outputs, self._previous[1]))

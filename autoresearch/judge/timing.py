@@ -44,9 +44,16 @@ class Race:
         memory = int(lab.device.memory_bytes * _BATCH_SHARE_OF_MEMORY)
         by_time = math.ceil(_BATCH_S / lab.ceilings(workload.dtype).floor_seconds(workload))
         most = max(1, min(_MOST_CALLS, by_time, memory // workload.bytes))
+        # A batch has a fixed cost, so all get the same length: that of the slowest.
+        waiting = list(contenders)
+        while waiting:
+            for contender in waiting:
+                contender.arm(deal, most, 2 * memory)
+                most = contender.calls
+            waiting = [contender for contender in contenders if contender.calls > most]
+        self._calls = most
         for contender in contenders:
-            contender.arm(deal, most, 2 * memory)
-            contender.sample(deal, [0] * contender.calls)  # The first replay also uploads.
+            contender.sample(deal, [0] * most)  # The first replay also uploads.
         self._samples: list[list[tuple[float, float]]] = []
 
     def quick(self, bar: float) -> Times:
@@ -55,10 +62,10 @@ class Race:
         One slot holds the dealt values unshifted, for which the judge has the reference ready.
         """
         self._samples = [[] for _ in self._contenders]
-        slot = _RANDOM.randrange(self._subject.calls)
+        slot = _RANDOM.randrange(self._calls)
         deadline = time.monotonic() + _QUICK_S
         for rounds in range(1, max(_QUICK_CUTS) + 1):
-            shifts = [0 if place == slot else new_shift() for place in range(self._subject.calls)]
+            shifts = [0 if place == slot else new_shift() for place in range(self._calls)]
             self._round(shifts)
             times = self._times()
             lost = median_ratio(times[0], times[-1]) < _QUICK_CUTS.get(rounds, 0) * bar
@@ -75,7 +82,7 @@ class Race:
         for number in range(max(FEWEST_PAIRS, int(_FULL_ROUNDS * share))):
             if number >= FEWEST_PAIRS and spent > _FULL_S * share:
                 break
-            shifts = [new_shift() for _ in range(self._subject.calls)]
+            shifts = [new_shift() for _ in range(self._calls)]
             start = time.monotonic()
             seconds = self._round(shifts)
             spent += time.monotonic() - start
@@ -93,25 +100,25 @@ class Race:
         for block in range(_SUSTAINED_BLOCKS):
             for place in (0, -1) if block % 2 else (-1, 0):
                 contender = self._contenders[place]
-                repeats = math.ceil(_SUSTAINED_S / (median(times[place]) * contender.calls))
-                shifts = [new_shift() for _ in range(contender.calls)]
+                repeats = math.ceil(_SUSTAINED_S / (median(times[place]) * self._calls))
+                shifts = [new_shift() for _ in range(self._calls)]
                 _, wall = contender.sample(self._deal, shifts, repeats)
-                blocks[place].append(wall / (repeats * contender.calls))
+                blocks[place].append(wall / (repeats * self._calls))
                 if place == 0:
-                    contender.check_sample(self._deal, contender.calls - 1, shifts[-1])
+                    contender.check_sample(self._deal, self._calls - 1, shifts[-1])
         return Sustained(median(blocks[0]) * 1e6, median(blocks[-1]) * 1e6)
 
     def _round(self, subject_shifts: list[int]) -> float:
         for place in _RANDOM.sample(range(len(self._contenders)), len(self._contenders)):
             contender = self._contenders[place]
-            shifts = [new_shift() for _ in range(contender.calls)] if place else subject_shifts
+            shifts = [new_shift() for _ in range(self._calls)] if place else subject_shifts
             self._samples[place].append(contender.sample(self._deal, shifts))
         return self._samples[0][-1][0]
 
     def _times(self) -> Times:
         return [
-            [seconds / contender.calls for seconds in cross_checked(samples, self._samples[-1])]
-            for contender, samples in zip(self._contenders, self._samples, strict=True)
+            [seconds / self._calls for seconds in cross_checked(samples, self._samples[-1])]
+            for samples in self._samples
         ]
 
 

@@ -134,8 +134,8 @@ class Search:
         for warning in lab.warnings:
             self._warn(warning)
         self._warn_of_rivals()
-        if self._meter.seconds_left > 0:
-            self._propose(self._studies[0])  # These compile while the libraries are timed.
+        if self._ended() is None:  # These compile while the libraries are timed.
+            self._studies[0].propose(self._meter.trials_left / len(self._studies))
         for study in self._studies:
             study.measure_baseline()
             for warning in study.standing.baseline.warnings if study.standing.baseline else []:
@@ -146,25 +146,22 @@ class Search:
         active = list(self._studies)
         while active and self._ended() is None:
             study = min(active, key=lambda study: study.seconds)
-            until = study.seconds + _SLICE_S
-            while study.seconds < until and self._ended() is None:
-                self._propose(study)
-                if not study.building:
-                    active.remove(study)
-                    break
-                study.step(patience_s=1.0)
-                if self._meter.seconds_left > 3 * self._closing_s():
-                    study.promote_if_due()
+            self._give_slice(study, self._meter.trials_left / len(active))
+            if study.exhausted:
+                active.remove(study)
         self._observer.note((self._ended() or "nothing is left to try") + ": settling the winner")
         for study in self._studies:
             study.abandon_builds()
 
-    def _propose(self, study: Study) -> None:
-        # Each workload is owed its share of the remaining trials.
-        left = self._meter.trials_left
-        share = max(1.0, left / len(self._studies))
-        in_flight = sum(len(other.building) for other in self._studies)
-        study.propose(min(left - in_flight, share - len(study.building)))
+    def _give_slice(self, study: Study, trials: float) -> None:
+        until, last = study.seconds + _SLICE_S, len(study.standing.trials) + trials
+        while study.seconds < until and self._ended() is None:
+            study.propose(last - len(study.standing.trials))
+            if not study.building:
+                return
+            study.step(patience_s=1.0)
+            if self._meter.seconds_left > 3 * self._closing_s():
+                study.promote_if_due()
 
     def _closing_s(self) -> float:
         return sum(2 * study.promotion_s for study in self._studies)

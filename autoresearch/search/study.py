@@ -38,6 +38,7 @@ class Study:
         self.seconds = 0.0
         """Spent on this workload's trials by this process."""
         self.promotion_s = 0.0
+        self.exhausted = False
         self.building: dict[Future[Resources], Candidate] = {}
         self._kernels = {kernel.hash: kernel for kernel in kernels}
         self._examiner, self._lab = examiner, examiner.lab
@@ -82,12 +83,12 @@ class Study:
         self._leaders.restore()
 
     def propose(self, most: float) -> None:
-        """Keep the compile pool busy, with up to `most` more candidates."""
-        while most > 0 and len(self.building) < self._lab.crew.compilers + 2:
+        """Keep the compile pool busy, with no more than `most` candidates waiting."""
+        while len(self.building) < min(most, self._lab.crew.compilers + 2):
             if (candidate := self._tuner.ask()) is None:
+                self.exhausted = not self.building
                 return
             self.building[self._lab.build(candidate, self.standing.workload)] = candidate
-            most -= 1
 
     def step(self, patience_s: float) -> None:
         """Judge the oldest candidate that has been built, if one is ready in time."""

@@ -3,6 +3,7 @@
 import contextlib
 import errno
 import os
+import tempfile
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,11 +18,13 @@ from autoresearch.trial import Trial, Verdict
 
 FORMAT = 1
 CONFIG = "config.yaml"
+SWEEP = "multirun.yaml"
+"""Hydra writes this into a sweep's folder."""
 _IDENTITY = "run.json"
 _LOCK = ".lock"
 _NOT_OURS_TO_REPLACE = (
     *(CONFIG, "trials.jsonl", "verdicts.jsonl", "best.py", "summary.json"),
-    *("report.html", "progress.png", "results.tsv", "multirun.yaml"),
+    *("report.html", "progress.png", "results.tsv", SWEEP),
 )
 
 
@@ -111,19 +114,17 @@ class RunFolder:
 
 
 @contextlib.contextmanager
-def open_run(path: Path) -> Iterator[RunFolder]:
-    """Hold the folder against other processes. One that never began is not left behind."""
+def writable_folder(path: Path) -> Iterator[None]:
+    """Make the folder. If it is new and ends up empty, it is not left behind."""
     made = [folder for folder in (path, *path.parents) if not os.path.exists(folder)]
-    lock = filelock.FileLock(path / _LOCK, blocking=False)
     try:
-        path.mkdir(parents=True, exist_ok=True)
-        lock.acquire()
-    except filelock.Timeout:
-        raise UsageError(f"{path} is in use by another run: wait, or give another run=") from None
-    except OSError as error:
-        raise UsageError(f"cannot write to {path} ({error.strerror}): give another run=") from None
-    try:
-        yield RunFolder(path)
+        try:
+            path.mkdir(parents=True, exist_ok=True)
+            tempfile.TemporaryFile(dir=path).close()
+        except OSError as error:
+            message = f"cannot write to {path} ({error.strerror}): give another run="
+            raise UsageError(message) from None
+        yield
     except OSError as error:
         if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
             raise
@@ -131,9 +132,24 @@ def open_run(path: Path) -> Iterator[RunFolder]:
             f"the disk is full ({error.strerror}): free some space, then go on with run={path}"
         ) from None
     finally:
-        lock.release()
-        if not holds_run(path):
-            with contextlib.suppress(OSError):
+        with contextlib.suppress(OSError):
+            for folder in made:
+                folder.rmdir()
+
+
+@contextlib.contextmanager
+def open_run(path: Path) -> Iterator[RunFolder]:
+    """Hold the folder against other processes."""
+    with writable_folder(path):
+        lock = filelock.FileLock(path / _LOCK, blocking=False)
+        try:
+            lock.acquire()
+        except filelock.Timeout:
+            message = f"{path} is in use by another run: wait, or give another run="
+            raise UsageError(message) from None
+        try:
+            yield RunFolder(path)
+        finally:
+            if not holds_run(path):
                 (path / _LOCK).unlink(missing_ok=True)
-                for folder in made:
-                    folder.rmdir()
+            lock.release()

@@ -1,0 +1,78 @@
+"""A Hydra multirun: a folder a job, and a failed job does not end the others."""
+
+import hashlib
+import re
+import traceback
+from pathlib import Path
+from typing import Any
+
+from autoresearch.cli import resume
+from autoresearch.cli.arguments import Arguments
+from autoresearch.cli.display import Display
+from autoresearch.cli.job import has_winners, run_job
+from autoresearch.cli.launch import is_sweep, launch, literal
+from autoresearch.errors import UsageError
+from autoresearch.report import wording
+from autoresearch.store.folder import SWEEP, holds_run, writable_folder
+
+_LONGEST_NAME = 120
+
+
+def sweep(arguments: Arguments, overrides: list[str], folder: Path) -> int:
+    if holds_run(folder):
+        raise UsageError(f"{folder} is a single run, not a sweep: leave out -m, or give a new run=")
+    display = Display()
+    naming = {_key(override) for override in arguments.overrides if _names_jobs(override)}
+    lines: list[str] = []
+    failures: list[str] = []
+
+    def job(values: dict[str, Any], own: list[str]) -> float | None:
+        name = _folder_name([override for override in own if _key(override) in naming])
+        display.say(f"\n== {name}", "bold")
+        result = None
+        try:
+            result = run_job(values, own, folder / name, arguments)
+            text = wording.outcome(result.standings[0])[0]
+        except UsageError as error:
+            text = f"error: {error}"
+            display.say(text, "red")
+        except Exception as error:
+            traceback.print_exc()
+            text = f"error: {error!r}"
+        lines.append(f"{name}: {text}")
+        if result is None or not has_winners(result):
+            failures.append(name)
+            return None
+        champion = result.standings[0].champion
+        measured = champion and champion.findings.measurement
+        return measured.speedup.ratio if measured else None
+
+    with writable_folder(folder):
+        try:
+            launch(job, arguments.flags, [*overrides, f"hydra.sweep.dir={literal(str(folder))}"])
+        finally:
+            if list(folder.iterdir()) == [folder / SWEEP]:  # No job began.
+                (folder / SWEEP).unlink()
+    if lines:
+        done = len(lines) - len(failures)
+        display.say(f"\n{done} of {len(lines)} jobs done, in {folder}", "bold")
+    for line in lines:
+        display.say(f"  {line}")
+    return 1 if failures else 0
+
+
+def _key(override: str) -> str:
+    return override.partition("=")[0]
+
+
+def _names_jobs(override: str) -> bool:
+    """What a resume may change stays out of the jobs' names, unless it tells them apart."""
+    return _key(override).partition(".")[0] not in resume.CHANGEABLE or is_sweep(override)
+
+
+def _folder_name(overrides: list[str]) -> str:
+    name = ",".join(sorted(overrides))
+    safe = re.sub(r"[^\w.,=+-]", "_", name)
+    if safe == name and len(name) <= _LONGEST_NAME:
+        return name
+    return f"{safe[:_LONGEST_NAME]}-{hashlib.sha256(name.encode()).hexdigest()[:8]}"

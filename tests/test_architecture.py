@@ -1,0 +1,51 @@
+import os
+import re
+import shutil
+import subprocess
+import sys
+import zipfile
+
+from .support import ROOT, SMALL_RMSNORM, environment, summary
+
+
+def test_import_contracts():
+    lint = "from importlinter.cli import lint_imports; exit(lint_imports(no_cache=True))"
+    done = subprocess.run([sys.executable, "-c", lint], cwd=ROOT, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout
+
+
+def test_backends_and_tasks_load_no_second_copy_of_themselves():
+    for path in (*ROOT.glob("backends/**/*.py"), *ROOT.glob("tasks/*.py")):
+        assert not re.search(r"^\s*(from|import) (backends|tasks)\b", path.read_text(), re.M), path
+
+
+def test_the_parent_loads_no_framework(tmp_path):
+    script = (
+        "import sys; from autoresearch.cli.main import main; "
+        "status = main(['task=gemm', 'backend=cuda_triton', 'task.m=1000000000']); "
+        "print(status, {'torch', 'triton'} & set(sys.modules))"
+    )
+    command = [sys.executable, "-c", script]
+    done = subprocess.run(command, cwd=tmp_path, env=environment(), capture_output=True, text=True)
+    assert done.stdout.split() == ["2", "set()"], done.stderr
+
+
+def test_the_wheel_holds_everything_under_one_name_and_searches(tmp_path):
+    source, site = tmp_path / "source", tmp_path / "site"
+    shutil.copytree(
+        ROOT, source, ignore=shutil.ignore_patterns(".*", "__pycache__", "runs", "build")
+    )
+    build = [sys.executable, "-m", "build", "--wheel", "--no-isolation", "-o", tmp_path, source]
+    subprocess.run(build, check=True, capture_output=True)
+    with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
+        wheel.extractall(site)
+        held = {name for name in wheel.namelist() if ".dist-info" not in name}
+    assert held == {
+        f"autoresearch/{path.relative_to(source).as_posix().removeprefix('autoresearch/')}"
+        for folder in ("autoresearch", "backends", "conf", "tasks")
+        for path in (source / folder).rglob("*.*")
+        if "__pycache__" not in path.parts
+    }
+    command = [sys.executable, "-m", "autoresearch", *SMALL_RMSNORM, "budget.trials=1", "run=r"]
+    subprocess.run(command, cwd=tmp_path, env=os.environ | {"PYTHONPATH": str(site)}, check=True)
+    assert summary(tmp_path / "r")["best"]["time_us"] > 0

@@ -1,0 +1,81 @@
+import math
+import statistics
+
+from autoresearch.kernel import Kernel
+from autoresearch.search.tuner import Tuner, configurations
+from autoresearch.settings import SearchSettings
+from autoresearch.trial import Outcome, Status
+
+SETTINGS = SearchSettings(random_trials=6, exploration=1.5, untimed_trials=3, compilers=None)
+WIDE = {name: [1, 2, 4, 8, 16, 32] for name in "abcd"}
+
+
+def kernel(name, space):
+    return Kernel.parse(name, f"SPACE = {space}\ndef run(x): ...  # {name}")
+
+
+def tuner_of(kernels, seed=0):
+    tuner = Tuner(SETTINGS)
+    for each in kernels:
+        tuner.add(each, configurations(each, seed))
+    return tuner
+
+
+def drive(tuner, outcome_of, most=math.inf):
+    asked = []
+    while len(asked) < most and (candidate := tuner.ask()):
+        asked.append(candidate)
+        tuner.tell(candidate.kernel.hash, candidate.params, outcome_of(candidate))
+    return asked
+
+
+def peaked(candidate):
+    peak = {"a": 8, "b": 2, "c": 16, "d": 4}
+    distance = sum(abs(math.log2(value / peak[name])) for name, value in candidate.params.items())
+    return Outcome(
+        Status.OK, speedup=0.9**distance * (1 if candidate.kernel.name == "good" else 0.3)
+    )
+
+
+def test_tries_the_defaults_first_then_everything_once_then_stops():
+    kernels = [kernel("good", {"a": [4, 1, 2], "b": [1, 2, 4, 8]}), kernel("plain", {})]
+    asked = drive(tuner_of(kernels), peaked)
+    assert [candidate.params for candidate in asked[:2]] == [{"a": 4, "b": 1}, {}]
+    assert len({repr(candidate.params) for candidate in asked}) == len(asked) == 13
+
+
+def test_finds_one_peak_among_2592_in_a_few_dozen_trials():
+    needed = []
+    for seed in range(5):
+        asked = drive(tuner_of([kernel("bad", WIDE), kernel("good", WIDE)], seed), peaked, 80)
+        needed.append([peaked(candidate).speedup for candidate in asked].index(1))
+        assert sum(candidate.kernel.name == "bad" for candidate in asked) <= 10
+    assert statistics.median(needed) < 50
+
+
+def test_the_seed_fixes_the_choices():
+    first, again, other = (
+        drive(tuner_of([kernel("good", WIDE)], seed), peaked, 12) for seed in (1, 1, 2)
+    )
+    assert first == again != other
+
+
+def test_what_an_earlier_process_tried_is_not_asked_again():
+    kernels = [kernel("good", {"a": [1, 2, 4], "b": [1, 2, 4]})]
+    earlier, tuner = drive(tuner_of(kernels), peaked, 5), tuner_of(kernels)
+    for candidate in earlier:
+        tuner.tell(candidate.kernel.hash, candidate.params, peaked(candidate))
+    later = drive(tuner, peaked)
+    assert len(later) == 4
+    assert not any(candidate in earlier for candidate in later)
+
+
+def test_gives_up_on_a_kernel_that_never_works():
+    assert len(drive(tuner_of([kernel("bad", WIDE)]), lambda _: Outcome(Status.WRONG))) == 12
+
+
+def test_a_huge_space_is_sampled():
+    huge = kernel("good", {name: list(range(1, 11)) for name in "abcdefghijkl"})
+    sample = configurations(huge, seed=0)
+    assert sample[0] == huge.defaults
+    assert 19_000 < len(sample) <= 20_001

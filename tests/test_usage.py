@@ -1,0 +1,96 @@
+"""Bad input gets one line and exit status 2, and leaves nothing behind."""
+
+import pytest
+
+from autoresearch.cli.launch import literal
+from autoresearch.cli.main import main
+from autoresearch.tasks.gemm import Gemm
+
+CPU = "task=gemm backend=cpu_c "
+
+
+@pytest.fixture(autouse=True)
+def _in_empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("task=gem", "did you mean 'gemm'"),
+        ("task=gemm backend=cuda", "did you mean 'cuda_triton'"),
+        ("-m task=gemm,sofmax", "did you mean 'softmax'"),
+        ("backend=cpu_c", "name a task"),
+        ("run=nowhere", "holds no run"),
+        ("chek task=gemm", "did you mean 'check'"),
+        ("--task gemm", "unknown flag"),
+        (CPU + "task.m=0", "task.m=0 is not a size"),
+        (CPU + "task.k=-4", "task.k=-4 is not a size"),
+        (CPU + "task.m=1.5", "task.m: "),
+        (CPU + "task.m=big", "task.m: "),
+        (CPU + "task.m=null", "task.m: "),
+        (CPU + "task.m=1,2", "add -m"),
+        (CPU + "task.m=[", "cannot read 'task.m=['"),
+        (CPU + "task.m=${nothing}", "nothing"),
+        (CPU + "task.rows=4", "unknown key 'task.rows'"),
+        (CPU + "+task.rows=4", "unknown key 'task.rows'"),
+        (CPU + "budget.minute=4", "did you mean 'budget.minutes'"),
+        (CPU + "budget.minutes=0", "must be a number above zero"),
+        (CPU + "seed=x", "whole number"),
+        (CPU + "task.layout=lineer", "did you mean 'linear'"),
+        (CPU + "task.dtype=float17", "did you mean 'float16'"),
+        (CPU + "task.dtype=bf16", "cpu_c has no bfloat16"),
+        (CPU + "task.m=2000000 task.n=2000000", "cannot fit in memory"),
+        (CPU + "run=/proc/nothing", "cannot write to /proc/nothing"),
+        (CPU + "-m run=/proc/nothing", "cannot write to /proc/nothing"),
+        (CPU + "start=missing.py", "cannot read the kernel file missing.py"),
+        (CPU + "kernel=k.py", "kernel= belongs to check"),
+        ("task=gemm backend=cuda_triton backend.arch=sm91", "did you mean 'sm90'"),
+        ("check task=gemm", "check needs a task and a file"),
+        ("check task=gemm backend=cpu_c kernel=.", "cannot read the kernel file"),
+    ],
+)
+def test_bad_usage(line, message, capfd, tmp_path):
+    assert main(line.split()) == 2
+    (error,) = capfd.readouterr().err.splitlines()
+    assert error.startswith("error: ")
+    assert message in error
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_missing_compiler_is_named(monkeypatch, capfd):
+    monkeypatch.setenv("CC", "no-such-compiler")
+    assert main(CPU.split()) == 2
+    assert "no C compiler (no-such-compiler)" in capfd.readouterr().err
+
+
+def test_files_that_are_not_a_run_are_never_replaced(tmp_path, capfd):
+    (tmp_path / "best.py").write_text("mine")
+    assert main([*CPU.split(), "run=."]) == 2
+    assert "holds best.py but is no run" in capfd.readouterr().err
+    assert [path.read_text() for path in tmp_path.iterdir()] == ["mine"]
+
+
+@pytest.mark.parametrize(
+    ("spelling", "dtype"),
+    [("fp16", "float16"), ("FP16", "float16"), ("half", "float16"), ("bf16", "bfloat16")],
+)
+def test_dtype_spellings(spelling, dtype):
+    assert Gemm(m=1, n=1, k=1, dtype=spelling).dtype == dtype
+
+
+@pytest.mark.parametrize("text", ["a b,c=d", "${x}", "it's", "a\\", "a\\'b\\${x}", "größe"])
+def test_hydra_takes_a_quoted_path_literally(text):
+    from hydra.core.override_parser.overrides_parser import OverridesParser
+    from omegaconf import OmegaConf
+
+    (override,) = OverridesParser.create().parse_overrides([f"key={literal(text)}"])
+    assert OmegaConf.create({"key": override.value()}).key == text
+
+
+def test_help_and_list_teach(capfd):
+    assert main(["--help"]) == main(["list"]) == 0
+    output = capfd.readouterr().out
+    assert "python -m autoresearch task=gemm" in output
+    assert "task=rmsnorm: run(x[rows,cols], weight[cols], eps)" in output
+    assert "persistent_tma.py" in output
