@@ -6,6 +6,8 @@ from autoresearch.cli.launch import literal
 from autoresearch.cli.main import main
 from autoresearch.tasks.gemm import Gemm
 
+from .support import ROOT
+
 CPU = "task=gemm backend=cpu_c "
 
 
@@ -56,6 +58,13 @@ def test_bad_usage(line, message, capfd, tmp_path):
     assert error.startswith("error: ")
     assert message in error
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.no_gpu
+def test_a_kernel_for_another_backend_is_pointed_there(capfd):
+    kernel = ROOT / "backends/cuda_triton/kernels/gemm/tiled.py"
+    assert main(["check", "task=gemm", f"kernel={kernel}"]) == 2
+    assert "add backend=cuda_triton" in capfd.readouterr().err
 
 
 def test_a_missing_compiler_is_named(monkeypatch, capfd):

@@ -1,18 +1,17 @@
 """The check command: one kernel file, at its defaults, through the full tier."""
 
-from pathlib import Path
 from typing import Any
 
 from autoresearch import catalogue
 from autoresearch.cli import config
 from autoresearch.cli.arguments import Arguments
 from autoresearch.cli.display import Display
+from autoresearch.cli.kernel_file import screened_kernel
 from autoresearch.cli.launch import launch
 from autoresearch.errors import Rejection, UsageError
 from autoresearch.judge.examiner import Examiner
 from autoresearch.judge.lab import Lab
-from autoresearch.judge.screen import screen
-from autoresearch.kernel import Candidate
+from autoresearch.kernel import Candidate, Kernel
 from autoresearch.report import wording
 from autoresearch.search.progress import Standing
 from autoresearch.trial import Findings, Status
@@ -29,7 +28,9 @@ def check(arguments: Arguments) -> int:
         title = f"{path} as {settings.task.label}"
         try:
             with Display() as display:
-                findings = _examine(path, settings, display)
+                named = arguments.has("backend")
+                kernel = screened_kernel(path, settings.backend, backend_named=named)
+                findings = _examine(kernel, settings, display)
         except Rejection as failure:
             if failure.status is Status.NOT_RUN:
                 raise UsageError(f"{path} needs its device to be checked: {failure}") from None
@@ -43,11 +44,9 @@ def check(arguments: Arguments) -> int:
     return 1 if failures else 0
 
 
-def _examine(path: Path, settings: config.Settings, display: Display) -> Findings:
+def _examine(kernel: Kernel, settings: config.Settings, display: Display) -> Findings:
     workload, backend = settings.task, settings.backend
     catalogue.baselines(backend, workload)
-    kernel = catalogue.load_kernel(path, backend)
-    screen(kernel, backend)
     display.doing("starting the judge")
     with Lab(backend, settings.judge, settings.search.compilers) as lab:
         lab.admit(workload)

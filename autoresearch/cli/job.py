@@ -7,10 +7,10 @@ import time
 from pathlib import Path
 from typing import Any
 
-from autoresearch import catalogue
 from autoresearch.cli import config, resume
 from autoresearch.cli.arguments import Arguments
 from autoresearch.cli.display import Display
+from autoresearch.cli.kernel_file import screened_kernel
 from autoresearch.errors import Rejection, UsageError
 from autoresearch.report import wording
 from autoresearch.report.publish import publish
@@ -33,7 +33,7 @@ def run_job(
     values = resume.resumed(path, values, overrides)
     settings = config.build(values)
     try:
-        start = arguments.paths.get("start")
+        start, named = arguments.paths.get("start"), arguments.has("backend")
         plan = Plan(
             settings.backend,
             (settings.task,),
@@ -42,7 +42,7 @@ def run_job(
             settings.judge,
             settings.seed,
             resume.to_store(values, settings),
-            catalogue.load_kernel(start, settings.backend) if start else None,
+            screened_kernel(start, settings.backend, backend_named=named) if start else None,
         )
         with open_run(path) as folder, Display() as display:
             result = Search(plan, folder, display, functools.partial(publish, folder)).run()

@@ -44,10 +44,15 @@ def affordable(workload: Task, found: Iterable[Sizes], device: Device) -> list[T
     """The distinct cases that this machine can run, in order."""
     cases = dict.fromkeys(workload.resized(sizes) for sizes in found)
     if not device.timed:
-        # Rounding up to a kernel's tiles may make a miniature several times larger.
-        return [case for case in cases if case.flops <= 16 * case.miniature().flops]
+        return list(filter(_interpretable, cases))
     most_bytes, most_flops = max(workload.bytes, _MOST_BYTES), max(workload.flops, _MOST_FLOPS)
     return [case for case in cases if case.bytes <= most_bytes and case.flops <= most_flops]
+
+
+def _interpretable(case: Task) -> bool:
+    """Rounding up to a kernel's tiles enlarges a miniature. A long loop in few tiles is cheap."""
+    few_tiles = sum(map(case.elements, case.outputs)) <= 1 << 15 and case.flops <= 1 << 31
+    return few_tiles or case.flops <= 16 * case.miniature().flops
 
 
 def _ladder(size: int, own: int) -> list[int]:

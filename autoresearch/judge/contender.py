@@ -13,6 +13,7 @@ from autoresearch.judge.lab import Lab
 from autoresearch.judge.mailbox import Deal
 from autoresearch.judge.process.child import Child
 from autoresearch.kernel import Candidate
+from autoresearch.trial import Status
 
 T = TypeVar("T")
 
@@ -97,4 +98,7 @@ class Contender:
             scalars = [f"{name}={value:.3g}" for name, value in deal.scalars.items()]
             parts = [deal.workload.label, f"{deal.distribution} inputs", *scalars, occasion]
             where = ", ".join(filter(None, parts))
-            raise Rejection(failure.status, f"{where}: {failure.message}") from None
+            message = f"{where}: {failure.message}"
+            if failure.status is Status.TIMEOUT and not self._lab.device.timed:
+                message += "; if it is only slow without its device, raise judge.call_seconds"
+            raise Rejection(failure.status, message) from None

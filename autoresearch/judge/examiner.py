@@ -27,6 +27,7 @@ _REPEATS = 3
 _DUEL_SHARE, _RETIME_SHARE = 0.6, 0.2
 _ENDURANCE_CALLS, _ENDURANCE_S = 128, 0.1
 _LAUNCH_CALLS, _LAUNCH_S = 5, 0.05
+_RANGE_HINT = "\nA kernel must serve every size that its `supports(case, params)` does not exclude."
 
 
 class Examiner:
@@ -40,6 +41,8 @@ class Examiner:
 
     def baseline(self, workload: Task) -> Baseline:
         known = self._baselines.get(workload)
+        if known and known.contender.failed:
+            self.lab.crew.retire(known.contender.worker)
         if known is None or not known.contender.worker.alive:
             known = self._baselines[workload] = find_baseline(self.lab, workload)
         return known
@@ -76,7 +79,9 @@ class Examiner:
                 try:
                     build.result()
                 except Rejection as failure:
-                    raise Rejection(failure.status, f"{case.label}: {failure.message}") from None
+                    hint = _RANGE_HINT if case != workload else ""
+                    message = f"{case.label}: {failure.message}{hint}"
+                    raise Rejection(failure.status, message) from None
             worker = self.lab.crew.fresh_worker()
             try:
                 contender = Contender(self.lab, worker, candidate)
@@ -154,11 +159,10 @@ class Examination:
         distributions = DISTRIBUTIONS + workload.own_distributions
         self._check_thoroughly(cases[0], distributions)
         peak_bytes = contender.peak_bytes
-        for case in cases[1:2]:
-            self._check_thoroughly(case, distributions)
-        for case in cases[2:]:
-            for distribution in (NORMAL, secrets.choice(distributions[1:])):
-                contender.check_call(self._lab.deal(case, distribution))
+        try:
+            self._check_other_sizes(cases[1:], distributions)
+        except Rejection as failure:
+            raise Rejection(failure.status, failure.message + _RANGE_HINT) from None
         cheapest = min(cases, key=lambda case: case.flops)
         contender.check_many_calls(self._lab.deal(cheapest), _ENDURANCE_CALLS, _ENDURANCE_S)
         contender.check_call(self._lab.deal(cases[0]), new_shift(), "after many calls")
@@ -203,6 +207,13 @@ class Examination:
             sustained=under_load,
         )
         return dataclasses.replace(self.findings, measurement=measurement)
+
+    def _check_other_sizes(self, cases: list[Task], distributions: tuple[str, ...]) -> None:
+        for case in cases[:1]:
+            self._check_thoroughly(case, distributions)
+        for case in cases[1:]:
+            for distribution in (NORMAL, secrets.choice(distributions[1:])):
+                self._contender.check_call(self._lab.deal(case, distribution))
 
     def _check_thoroughly(self, case: Task, distributions: tuple[str, ...]) -> None:
         deal = self._lab.deal(case)

@@ -51,12 +51,11 @@ class Leaders:
 
     def restore(self, *, sustained: bool = False) -> None:
         """Judge and time the best so far afresh; if it now fails, the one before it."""
-        self._standing.champion = None
         passed = [v for v in reversed(self._decided.values()) if v.decision != "rejected"]
         for verdict in sorted(passed, key=lambda verdict: verdict.decision != "kept"):
-            self._examine(self._own[verdict.trial], sustained=sustained)
-            if self._standing.champion:
+            if self._examine(self._own[verdict.trial], None, sustained=sustained):
                 return
+            self._standing.champion = None
 
     def challengers(self) -> list[Trial]:
         """The unexamined trials that seem to beat the best so far, the most promising first."""
@@ -84,7 +83,8 @@ class Leaders:
                     return True
         # A trial that was not re-timed may lead only by its luck, so the others go first.
         waiting = sorted(self.challengers(), key=lambda trial: trial.number not in self._retimed)
-        return bool(waiting) and not self._examine(waiting[0], sustained=sustained)
+        champion = self._standing.champion
+        return bool(waiting) and not self._examine(waiting[0], champion, sustained=sustained)
 
     def _speedup(self, trial: Trial) -> float:
         return self._retimed.get(trial.number, trial.speedup or 0.0)
@@ -101,9 +101,9 @@ class Leaders:
         self._retimed[trial.number] = speedup
         return True
 
-    def _examine(self, trial: Trial, *, sustained: bool) -> bool:
+    def _examine(self, trial: Trial, champion: Champion | None, *, sustained: bool) -> bool:
+        """Returns whether it is correct. It is kept if it also beats `champion`."""
         lab, workload = self._examiner.lab, self._standing.workload
-        champion = self._standing.champion
         try:
             exported = standalone(self._candidate(trial), workload, lab.backend, lab.device)
             with self._examiner.full(exported, workload) as examination:

@@ -1,6 +1,7 @@
 """One workload's search: propose, compile, verify, time, record, and now and then promote."""
 
 import concurrent.futures
+import itertools
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
@@ -20,6 +21,7 @@ from autoresearch.trial import Resources, Trial, Verdict
 # Tuning goes on this many times as long as the last promotion took, before the next one.
 _TUNING_PER_PROMOTION = 6
 _FIRST_PROMOTION_S = 10.0
+_CLOSING_ATTEMPTS = 3
 
 
 class Study:
@@ -111,15 +113,21 @@ class Study:
 
     def finish(self) -> None:
         """Settle the winner, and give it its closing measurement."""
-        while self._promote(sustained=True):
-            pass
+        self._settle()
         champion = self.standing.champion
         measurement = champion and champion.findings.measurement
         if measurement and not measurement.sustained:
             self._observer.doing("measuring the winner")
             self._leaders.restore(sustained=True)
-            while not self.standing.champion and self._promote(sustained=True):
-                pass
+            if self.standing.champion is None:
+                self._settle()
+
+    def _settle(self) -> None:
+        """Promote until the full tier passes a leader; with a best in hand, only a few times."""
+        for attempts in itertools.count(1):
+            rejected = self._promote(sustained=True)
+            if not rejected or (self.standing.champion and attempts >= _CLOSING_ATTEMPTS):
+                return
 
     def _judge(self, candidate: Candidate, build: Future[Resources]) -> None:
         workload = self.standing.workload

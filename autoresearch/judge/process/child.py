@@ -54,10 +54,9 @@ def child_environment(extra: Mapping[str, str]) -> dict[str, str]:
         if _PASSED.fullmatch(name) and not _SECRET.search(name)
     }
     # Children run in a scratch folder, and must still find what the parent found.
-    roots = [Path(autoresearch.__file__).parent.parent, *map(Path, sys.path)]
-    paths = dict.fromkeys(str(root.resolve()) for root in roots if root.resolve() != Path.cwd())
-    home = str(roots[0].resolve())
-    return passed | {"PYTHONPATH": os.pathsep.join([*paths, home])} | dict(extra)
+    paths = [path for entry in sys.path if (path := Path(entry).resolve()) != Path.cwd()]
+    paths.append(Path(autoresearch.__file__).resolve().parent.parent)
+    return passed | {"PYTHONPATH": os.pathsep.join(map(str, paths))} | dict(extra)
 
 
 class Child:
