@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
+from autoresearch.dtypes import DTYPES
 from autoresearch.task import Array, Expected, Operand, Values, roundings_of_sum
 
 from .rows import RowTask, X
@@ -28,4 +29,7 @@ class RmsNorm(RowTask):
     def reference(self, xp: Any, *inputs: Any) -> tuple[Expected, ...]:
         x, weight, eps = inputs
         value = x / xp.sqrt(xp.mean(x * x, axis=-1, keepdims=True) + eps) * weight
-        return (Expected(value, xp.abs(value), roundings_of_sum(self.cols)),)
+        # A kernel may round before it applies the weight, as Transformers' RMSNorm does.
+        kind = DTYPES[self.dtype]
+        scale = xp.maximum(xp.abs(value), xp.abs(weight) * (kind.negligible / kind.epsilon))
+        return (Expected(value, scale, roundings_of_sum(self.cols)),)

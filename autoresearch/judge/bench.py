@@ -68,16 +68,18 @@ class Bench:
         self._post(deal, 0, result, ledger)
         return ledger.allocated_bytes if ledger else 0
 
-    def spin(self, key: int, deal: Deal, shift: int, least: int, seconds: float) -> float:
+    def spin(
+        self, key: int, deal: Deal, shift: int, calls: int, span: tuple[float, float]
+    ) -> float:
         """Call as a user would, unwatched and often; post the last call, made on new values.
 
-        Returns the median seconds that a call takes to return.
+        It aims for `calls`, within a `span` of seconds. Returns a call's median time to return.
         """
         self._fill(deal, [0])
         run, inputs = self._bound(key, deal), self._inputs(deal, 0)
         times: list[float] = []
-        deadline = time.perf_counter() + seconds
-        while len(times) < least or time.perf_counter() < deadline:
+        earliest, latest = (time.perf_counter() + seconds for seconds in span)
+        while time.perf_counter() < (latest if len(times) < calls else earliest):
             start = time.perf_counter()
             run(*inputs)
             times.append(time.perf_counter() - start)

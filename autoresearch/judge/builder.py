@@ -1,6 +1,7 @@
 """A compile worker: builds kernels and asks what they support, and never uses the device."""
 
 import builtins
+import time
 
 from autoresearch.backend import Backend, Device
 from autoresearch.judge import cases
@@ -14,7 +15,7 @@ from autoresearch.trial import Params, Resources
 class Builder:
     def __init__(self, backend: Backend) -> None:
         self._compiler = backend.compiler()
-        self.seal = Seal([builtins, Builder, cases])
+        self.seal = Seal([builtins, time, Builder, cases])
         self.classify = self._compiler.classify
 
     def compile(self, candidate: Candidate, workload: Task, device: Device) -> Resources:

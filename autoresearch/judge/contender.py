@@ -50,11 +50,11 @@ class Contender:
             self._rule(shift)
         self.peak_bytes = max(self.peak_bytes, allocated)
 
-    def check_many_calls(self, deal: Deal, least: int, seconds: float) -> float:
+    def check_many_calls(self, deal: Deal, calls: int, seconds: float) -> float:
         """Returns the seconds that Python spends in a call."""
         shift = new_shift()
         with self._on(deal, "after many calls"):
-            launch = self._ask(float, deal, "spin", shift, least, seconds)
+            launch = self._ask(float, deal, "spin", shift, calls, (seconds, self._seconds / 2))
             self._rule(shift)
         return launch
 

@@ -79,6 +79,8 @@ class Examiner:
                 try:
                     build.result()
                 except Rejection as failure:
+                    for other in builds:  # They might each hang as well.
+                        other.cancel()
                     hint = _RANGE_HINT if case != workload else ""
                     message = f"{case.label}: {failure.message}{hint}"
                     raise Rejection(failure.status, message) from None
@@ -165,7 +167,9 @@ class Examination:
             raise Rejection(failure.status, failure.message + _RANGE_HINT) from None
         cheapest = min(cases, key=lambda case: case.flops)
         contender.check_many_calls(self._lab.deal(cheapest), _ENDURANCE_CALLS, _ENDURANCE_S)
-        contender.check_call(self._lab.deal(cases[0]), new_shift(), "after many calls")
+        deal = self._lab.deal(cases[0])
+        contender.check_many_calls(deal, 1, 0)
+        contender.check_call(deal, new_shift(), "after many calls")
         timed = self._lab.device.timed
         self.findings = Findings(
             [case.label for case in cases],
