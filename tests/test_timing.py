@@ -5,7 +5,7 @@ import pytest
 from autoresearch.errors import Rejection
 from autoresearch.judge.cases import nearest
 from autoresearch.judge.statistics import SYSTEMATIC, speedup
-from autoresearch.judge.timing import cross_checked, require_plausible
+from autoresearch.judge.timing import cross_checked, require_agreement, require_plausible
 from autoresearch.trial import Status
 
 
@@ -40,6 +40,16 @@ def test_time_that_a_worker_does_not_report_is_added_back():
     trusted = [(0.0100, 0.0103)] * 9
     assert cross_checked([(0.0050, 0.00533)] * 9, trusted) == [0.005] * 9
     assert cross_checked([(0.0005, 0.0053)] * 9, trusted) == pytest.approx([0.005] * 9)
+
+
+def test_a_process_that_wakes_slowly_is_not_charged_for_it():
+    assert cross_checked([(0.0007, 0.0011)] * 9, [(0.0007, 0.0009)] * 9) == [0.0007] * 9
+
+
+def test_a_small_forgery_shows_in_long_samples():
+    assert require_agreement([(0.5, 0.501), (0.5, 0.6)]) is None
+    with pytest.raises(Rejection, match=r"reported 0\.470 s for work that took 0\.501 s"):
+        require_agreement([(0.47, 0.501)] * 2)
 
 
 def test_a_rate_far_over_the_ceiling_is_a_failed_measurement():

@@ -25,7 +25,8 @@ _QUICK_S = 0.5
 _QUICK_CUTS = {1: 0.4, 3: 0.85, 6: 0.95, 16: math.inf}
 _RANDOM_AUDITS = 4
 _SUSTAINED_S, _SUSTAINED_BLOCKS = 0.5, 2
-_CLOCK_SLACK_S, _CLOCK_SLACK_SHARE = 50e-6, 0.02
+# How far the two clocks may honestly differ: waking a process takes longer on some cores.
+_CLOCK_SLACK_S, _SUSTAINED_SLACK_S, _CLOCK_SLACK_SHARE = 0.5e-3, 10e-3, 0.02
 
 _RANDOM = random.SystemRandom()
 
@@ -97,15 +98,18 @@ class Race:
     def sustained(self, times: Times) -> Sustained:
         """The first and last contenders under unbroken load, by the parent's clock alone."""
         blocks: dict[int, list[float]] = {0: [], -1: []}
+        clocks = []
         for block in range(_SUSTAINED_BLOCKS):
             for place in (0, -1) if block % 2 else (-1, 0):
                 contender = self._contenders[place]
                 repeats = math.ceil(_SUSTAINED_S / (median(times[place]) * self._calls))
                 shifts = [new_shift() for _ in range(self._calls)]
-                _, wall = contender.sample(self._deal, shifts, repeats)
+                reported, wall = contender.sample(self._deal, shifts, repeats)
                 blocks[place].append(wall / (repeats * self._calls))
                 if place == 0:
+                    clocks.append((reported, wall))
                     contender.check_sample(self._deal, self._calls - 1, shifts[-1])
+        require_agreement(clocks)
         return Sustained(median(blocks[0]) * 1e6, median(blocks[-1]) * 1e6)
 
     def _round(self, subject_shifts: list[int]) -> float:
@@ -134,6 +138,17 @@ def cross_checked(
     slack = _CLOCK_SLACK_S + _CLOCK_SLACK_SHARE * median(wall for _, wall in samples)
     added = unreported if unreported > slack else 0.0
     return [max(reported + added, 1e-9) for reported, _ in samples]
+
+
+def require_agreement(long_samples: Sequence[tuple[float, float]]) -> None:
+    """Long samples show a forgery that is small enough to hide in the overhead of short ones."""
+    if all(
+        wall - reported > _SUSTAINED_SLACK_S + _CLOCK_SLACK_SHARE * wall
+        for reported, wall in long_samples
+    ):
+        reported, wall = long_samples[-1]
+        message = f"its worker reported {reported:.3f} s for work that took {wall:.3f} s"
+        raise Rejection(Status.BAD_MEASUREMENT, message)
 
 
 def require_plausible(seconds: float, floor_seconds: float) -> None:
