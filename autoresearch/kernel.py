@@ -29,14 +29,16 @@ class Kernel:
 
     @classmethod
     def parse(cls, name: str, source: str) -> Self:
+        if "\0" in source:
+            line = source.partition("\0")[0].count("\n") + 1
+            raise refusal(name, line, "syntax error: a NUL byte")
         try:
             tree = ast.parse(source)
             compile(tree, name, "exec", dont_inherit=True)
         except SyntaxError as error:
             raise refusal(name, error.lineno or 1, f"syntax error: {error.msg}") from None
         except (ValueError, RecursionError, MemoryError) as error:
-            line = source.count("\n", 0, max(source.find("\0"), 0)) + 1
-            raise refusal(name, line, f"Python cannot parse this: {error}") from None
+            raise refusal(name, 1, f"Python cannot parse this: {error}") from None
         bound = _top_level(tree)
         if "run" not in bound:
             last = len(source.splitlines()) or 1

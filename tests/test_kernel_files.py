@@ -35,6 +35,7 @@ def test_any_other_space_is_read_or_refused_with_a_line(text):
     ("source", "message"),
     [
         ("x = 1\ndef run(:\n", "line 2: syntax error"),
+        ("x = 1\n# \0\n", "line 2: syntax error: a NUL byte"),
         ("x = 1\nreturn x\n", "line 2: syntax error"),
         ("x = 1\ndef go(x): ...\n", "line 2: the file ends with no top-level `def run"),
         (f"{RUN}SPACE = dict(a=[1])\n", "line 3: SPACE must be a literal dict"),

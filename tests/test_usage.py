@@ -2,8 +2,10 @@
 
 import pytest
 
-from autoresearch.cli.launch import literal
+from autoresearch.cli import config
+from autoresearch.cli.launch import launch, literal
 from autoresearch.cli.main import main
+from autoresearch.settings import Budget
 from autoresearch.tasks.gemm import Gemm
 
 from .support import ROOT
@@ -95,6 +97,15 @@ def test_hydra_takes_a_quoted_path_literally(text):
 
     (override,) = OverridesParser.create().parse_overrides([f"key={literal(text)}"])
     assert OmegaConf.create({"key": override.value()}).key == text
+
+
+def test_a_users_own_option_may_leave_keys_out(tmp_path):
+    (tmp_path / "budget").mkdir()
+    (tmp_path / "budget/night.yaml").write_bytes(b"\xef\xbb\xbfminutes: 480\r\n")
+    built = []
+    overrides = [*CPU.split(), "budget=night"]
+    launch(lambda values, _: built.append(config.build(values)), ["-cd", str(tmp_path)], overrides)
+    assert built[0].budget == Budget(minutes=480, trials=None)
 
 
 def test_help_and_list_teach(capfd):

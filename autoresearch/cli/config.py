@@ -67,6 +67,8 @@ def targeted(group: str, values: Mapping[str, Any]) -> Any:
 def typed(group: str, values: Any, schema: type[T]) -> T:
     if not isinstance(values, Mapping):
         raise UsageError(f"{group} is a group of keys: write {group}.KEY=VALUE")
+    usual = choices(group).get("default")  # A user's own option may leave keys out.
+    values = (resolved(usual) if usual else {}) | dict(values)
     given = {key: value for key, value in values.items() if key not in _OWN_KEYS}
     known = [field.name for field in dataclasses.fields(schema)]  # type: ignore[arg-type]
     for key in given.keys() - known:
