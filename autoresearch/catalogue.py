@@ -1,6 +1,7 @@
 """Finding and loading kernel files: a backend's own, and a user's."""
 
 import ast
+import re
 from pathlib import Path
 
 from autoresearch.backend import Backend
@@ -10,6 +11,11 @@ from autoresearch.task import Task
 
 FRAMEWORK = "framework.py"
 """The baseline that every task has. It sets tolerances, and is the fallback in `best.py`."""
+
+
+def helper_import(line: str) -> re.Pattern[str]:
+    """The one spelling of a helper's import that `best.py` can inline."""
+    return re.compile(rf"^{re.escape(line)}[ \t]*(?:#.*)?$", re.MULTILINE)
 
 
 def load_kernel(path: Path, backend: Backend) -> Kernel:

@@ -1,11 +1,12 @@
 """The typed schemas of the `budget`, `search` and `judge` groups. Their defaults are in conf/."""
 
 import dataclasses
-import math
 from dataclasses import dataclass
 from typing import ClassVar
 
 from autoresearch.errors import UsageError
+
+_ABSURD = 1e9
 
 
 @dataclass(frozen=True)
@@ -14,8 +15,10 @@ class _Group:
 
     def __post_init__(self) -> None:
         for name, value in dataclasses.asdict(self).items():
-            if type(value) in (int, float) and not 0 < value < math.inf:
-                raise UsageError(f"{self.group}.{name}={value} must be a number above zero")
+            if type(value) in (int, float) and not 0 < value < _ABSURD:
+                raise UsageError(
+                    f"{self.group}.{name}={value} must be a number above zero, under 1e9"
+                )
 
 
 @dataclass(frozen=True)

@@ -37,7 +37,7 @@ class Expected:
 
 def roundings_of_sum(terms: int) -> float:
     """For `Expected.roundings`. Errors mostly cancel, but a long sum in sequence also drifts."""
-    return 2 + math.sqrt(terms) + terms / 128
+    return 2 + math.sqrt(terms) + terms / 64
 
 
 class Values(Protocol):
@@ -61,6 +61,7 @@ class Task(ABC):
 
     name: ClassVar[str]
     size_names: ClassVar[tuple[str, ...]]
+    """The last is the axis that is summed over, if there is one."""
     own_distributions: ClassVar[tuple[str, ...]] = ()
     """Distributions that `generate` makes itself, beyond the judge's."""
 

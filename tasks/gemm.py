@@ -72,5 +72,5 @@ class Gemm(Task):
         return [dict(zip(self.size_names, shape, strict=True)) for shape in shapes]
 
     def miniature(self) -> Self:
-        m, n = min(self.m, 136), min(self.n, 136)
+        m, n = min(self.m, 264), min(self.n, 136)
         return self.resized({"m": m, "n": n, "k": min(self.k, 16411 if m * n < 1024 else 200)})

@@ -150,3 +150,15 @@ def test_a_run_stored_in_format_1_opens_whole(stored, cpu_examiner):
     assert main([f"run={stored}", "budget.trials=3"]) == 0
     assert lines(stored)[:2] == lines(STORED)
     assert summary(stored)["trials"] == 3
+
+
+def test_a_broken_machine_does_not_cost_the_winner(tmp_path):
+    assert cli(*SMALL_GEMM, "budget.trials=1", "run=r", cwd=tmp_path).returncode == 0
+    best = (tmp_path / "r/best.py").read_text()
+    broken = tmp_path / "cc"
+    broken.write_text('#!/bin/sh\ncase "$*" in *-DROWS*) exit 1;; esac\nexec cc "$@"\n')
+    broken.chmod(0o755)
+    assert cli("run=r", cwd=tmp_path, CC=str(broken)).returncode == 1
+    assert (tmp_path / "r/rejected_best.py").read_text() == best
+    assert cli("run=r", cwd=tmp_path).returncode == 0
+    assert summary(tmp_path / "r")["best"]["trial"] == 1

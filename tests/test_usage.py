@@ -40,6 +40,11 @@ def _in_empty_folder(tmp_path, monkeypatch):
         (CPU + "+task.rows=4", "unknown key 'task.rows'"),
         (CPU + "budget.minute=4", "did you mean 'budget.minutes'"),
         (CPU + "budget.minutes=0", "must be a number above zero"),
+        (CPU + "budget=5", "set one of budget.minutes, budget.trials"),
+        (CPU + "judge.call_seconds=1e30", "under 1e9"),
+        (CPU + "judge.memory_gb=0.01", "a worker has too little memory"),
+        (CPU + "hydra.mode=MULTIRUN", "give -m to sweep"),
+        ("-m task=gemm,softmax task.m=8", "not every choice in this sweep has the key task.m"),
         (CPU + "seed=x", "whole number"),
         (CPU + "task.layout=lineer", "did you mean 'linear'"),
         (CPU + "task.dtype=float17", "did you mean 'float16'"),
@@ -69,10 +74,11 @@ def test_a_kernel_for_another_backend_is_pointed_there(capfd):
     assert "add backend=cuda_triton" in capfd.readouterr().err
 
 
-def test_a_missing_compiler_is_named(monkeypatch, capfd):
-    monkeypatch.setenv("CC", "no-such-compiler")
+@pytest.mark.parametrize("compiler", ["no-such-compiler", "false"])
+def test_a_missing_compiler_is_named(monkeypatch, capfd, compiler):
+    monkeypatch.setenv("CC", compiler)
     assert main(CPU.split()) == 2
-    assert "no C compiler (no-such-compiler)" in capfd.readouterr().err
+    assert f"no working C compiler ({compiler})" in capfd.readouterr().err
 
 
 def test_files_that_are_not_a_run_are_never_replaced(tmp_path, capfd):

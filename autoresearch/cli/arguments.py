@@ -23,6 +23,10 @@ class Arguments:
     def sweep(self) -> bool:
         return "-m" in self.flags or "--multirun" in self.flags
 
+    @property
+    def shows_config(self) -> bool:
+        return "-c" in self.flags or "--cfg" in self.flags
+
     def has(self, key: str) -> bool:
         return any(override.partition("=")[0] == key for override in self.overrides)
 
@@ -43,6 +47,8 @@ def parse(words: list[str]) -> Arguments:
             if not value:
                 raise UsageError(f"{key}= needs a path")
             parsed.paths[key] = Path(os.path.expanduser(value))
+        elif key.lstrip("+") in ("hydra.mode", "hydra.run.dir", "hydra.sweep.dir"):
+            raise UsageError(f"{key} is not used here: give -m to sweep, and run= for the folder")
         elif equals:
             value = value.strip().lower() if key in ("task", "backend") else value.strip()
             parsed.overrides.append(f"{key}={value}")
@@ -54,6 +60,8 @@ def parse(words: list[str]) -> Arguments:
     for key in parsed.paths.keys() - _PATHS[parsed.command]:
         owner = next(command for command, keys in _PATHS.items() if key in keys)
         raise UsageError(f"{key}= belongs to {owner}, not to {parsed.command}; see --help")
+    if parsed.shows_config and "--resolve" not in parsed.flags:
+        parsed.flags.append("--resolve")
     if parsed.sweep and parsed.command != "search":
         raise UsageError(f"-m sweeps searches, not {parsed.command}")
     return parsed

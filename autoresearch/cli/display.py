@@ -1,13 +1,15 @@
 """The terminal: a live panel when there is one, and plain lines when piped."""
 
+import os
 import time
 from types import TracebackType
 from typing import Self
 
-from rich.console import Console, Group, RenderableType
+from rich.console import Console
 from rich.live import Live
 from rich.progress_bar import ProgressBar
 from rich.spinner import Spinner
+from rich.table import Table
 from rich.text import Text
 
 from autoresearch.backend import Device
@@ -20,9 +22,15 @@ _PLAIN_INTERVAL_S = 10.0
 _FAILURES_SHOWN = 3
 
 
+class _Console(Console):
+    def on_broken_pipe(self) -> None:
+        """A run goes on when its reader leaves, since its results are in its folder."""
+        os.dup2(os.open(os.devnull, os.O_WRONLY), self.file.fileno())
+
+
 class Display(Observer):
     def __init__(self) -> None:
-        self._console = Console(highlight=False, soft_wrap=True)
+        self._console = _Console(highlight=False, soft_wrap=True)
         self._spinner = Spinner("dots")
         self._live = Live(self._spinner, console=self._console, transient=True)
         self._next_plain = time.monotonic() + _PLAIN_INTERVAL_S
@@ -84,8 +92,10 @@ class Display(Observer):
         if (trial.speedup or 0) > (leader.speedup or 0):
             self._leaders[trial.workload] = trial
         status = self._status(standing)
-        parts: list[RenderableType] = [self._spinner, ProgressBar(1, spent, 60), Text(status)]
-        self._live.update(Group(*parts))
+        panel = Table.grid()
+        for row in (self._spinner, ProgressBar(1, spent, 60), Text(status.replace("; ", "\n"))):
+            panel.add_row(row)
+        self._live.update(panel)
         if not self._console.is_terminal and time.monotonic() > self._next_plain:
             self._next_plain = time.monotonic() + _PLAIN_INTERVAL_S
             self.say(f"[{spent:4.0%}] {status}")

@@ -52,7 +52,8 @@ def run_job(
         if holds_run(path):
             again = "the same command" if arguments.sweep else "python -m autoresearch"
             where = shlex.quote(f"run={path.parent if arguments.sweep else path}")
-            Display().say(f"\nStopped. To go on: {again} {where}")
+            state = "" if (path / best_file(0)).exists() else " before any kernel was kept"
+            Display().say(f"\nStopped{state}. To go on: {again} {where}")
         raise
     for place, standing in enumerate(result.standings):
         verdict, lines = wording.outcome(standing)

@@ -23,6 +23,10 @@ Job = Callable[[dict[str, Any], list[str]], float | None]
 
 def launch(job: Job, flags: list[str], overrides: list[str]) -> None:
     mistakes: list[Exception] = []
+    for group, _, value in (override.partition("=") for override in overrides):
+        if "default" in config.choices(group) and re.fullmatch(r"[-\d.]+|true|false|", value):
+            keys = ", ".join(_keys(group, overrides))
+            raise UsageError(f"{group} is a group of keys: set one of {keys}")
 
     @hydra.main(config_path=str(config.CONF), config_name="config", version_base="1.3")
     def entry(composed: DictConfig) -> float | None:
@@ -66,7 +70,10 @@ def _usage_error(error: Exception, overrides: list[str]) -> UsageError:
     if isinstance(error, OverrideParseException):
         return UsageError(f"cannot read {error.override!r}: write key=value, quoting odd values")
     if found := re.search(r"Could not override '(.+?)'", text):
-        return unknown("key", found[1], _keys(found[1].partition(".")[0], overrides))
+        keys = _keys(found[1].partition(".")[0], overrides)
+        if found[1] in keys:  # In a sweep, then, one of the options is unknown or lacks it.
+            return UsageError(f"not every choice in this sweep has the key {found[1]}: see `list`")
+        return unknown("key", found[1], keys)
     if found := re.search(r"Ambiguous value for argument '(.+?)'", text):
         return UsageError(f"{found[1]} gives several values: add -m to sweep over them")
     if isinstance(error, UnicodeDecodeError):
@@ -82,4 +89,4 @@ def _keys(group: str, overrides: list[str]) -> list[str]:
     options = config.choices(group)
     chosen = [option for name, option in options.items() if f"{group}={name}" in overrides]
     keys = {str(key) for option in chosen or options.values() for key in option}
-    return [f"{group}.{key}" for key in keys - {"name", "_target_"}]
+    return [f"{group}.{key}" for key in sorted(keys - {"name", "_target_"})]

@@ -8,11 +8,16 @@ from autoresearch.cli.job import has_winners, new_folder, run_job
 from autoresearch.cli.launch import launch
 from autoresearch.cli.sweep import sweep
 from autoresearch.errors import UsageError
+from autoresearch.store.folder import CONFIG
 
 
 def search(arguments: Arguments) -> int:
     folder, overrides = arguments.paths.get("run"), list(arguments.overrides)
-    if folder and not arguments.sweep and (stored := resume.stored_config(folder)):
+    if folder and (stored := resume.stored_config(folder)):
+        if arguments.sweep:
+            raise UsageError(f"{folder} is a single run, not a sweep: leave out -m")
+        if arguments.shows_config:
+            raise UsageError(f"a run keeps its own configuration: read {folder / CONFIG}")
         for group in ("task", "backend"):
             if not arguments.has(group):
                 overrides.insert(0, f"{group}={stored[group]['name']}")

@@ -13,14 +13,12 @@ from autoresearch.cli.job import has_winners, run_job
 from autoresearch.cli.launch import is_sweep, launch, literal
 from autoresearch.errors import UsageError
 from autoresearch.report import wording
-from autoresearch.store.folder import SWEEP, holds_run, writable_folder
+from autoresearch.store.folder import SWEEP, writable_folder
 
 _LONGEST_NAME = 120
 
 
 def sweep(arguments: Arguments, overrides: list[str], folder: Path) -> int:
-    if holds_run(folder):
-        raise UsageError(f"{folder} is a single run, not a sweep: leave out -m, or give a new run=")
     display = Display()
     naming = {_key(override) for override in arguments.overrides if _names_jobs(override)}
     lines: list[str] = []

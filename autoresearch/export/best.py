@@ -1,15 +1,13 @@
 """`best.py`: a kernel with its parameters built in, which needs only its framework."""
 
 import ast
-import io
-import itertools
-import tokenize
 from pathlib import Path
 
 import jinja2
 
 from autoresearch import catalogue
 from autoresearch.backend import Backend, Device
+from autoresearch.export.rename import renamed
 from autoresearch.kernel import Candidate, Kernel
 from autoresearch.task import Task
 
@@ -39,9 +37,9 @@ def standalone(candidate: Candidate, workload: Task, backend: Backend, device: D
     guard_names = [node.name for node in ast.parse(guard).body if isinstance(node, ast.FunctionDef)]
     source = _TEMPLATE.render(
         mark=mark,
-        kernel=_renamed(kernel.source, {name: f"{mark}_kernel_{name}" for name in public}).rstrip(),
-        framework=_renamed(_without_docstring(framework.source), {"run": f"{mark}_framework"}),
-        guard=_renamed(guard, {name: mark + name for name in guard_names}),
+        kernel=renamed(kernel.source, {name: f"{mark}_kernel_{name}" for name in public}).rstrip(),
+        framework=renamed(_without_docstring(framework.source), {"run": f"{mark}_framework"}),
+        guard=renamed(guard, {name: mark + name for name in guard_names}),
         workload=workload,
         arrays=arrays,
         most_elements=None if huge else _UNCHECKED_ELEMENTS,
@@ -57,23 +55,9 @@ def standalone(candidate: Candidate, workload: Task, backend: Backend, device: D
 def file_text(exported: Kernel, backend: Backend, header: list[str]) -> str:
     source = exported.source
     for line, inlined in backend.helpers.items():
-        source = source.replace(f"\n{line}\n", f"\n{inlined}\n")
-        if source.startswith(f"{line}\n"):
-            source = inlined + source.removeprefix(line)
+        source = inlined.join(catalogue.helper_import(line).split(source))
     comments = "".join(f"# {' '.join(line.split())}\n" for line in header)
     return f"{comments}\n{source}"
-
-
-def _renamed(source: str, names: dict[str, str]) -> str:
-    """Renames identifiers, and leaves attributes, strings, comments and layout as they are."""
-    lines = io.StringIO(source).readlines()
-    tokens = list(tokenize.generate_tokens(io.StringIO(source).readline))
-    for before, token in reversed(list(itertools.pairwise([tokens[-1], *tokens]))):
-        if token.type == tokenize.NAME and token.string in names and before.string != ".":
-            row, column = token.start
-            line = lines[row - 1]
-            lines[row - 1] = line[:column] + names[token.string] + line[token.end[1] :]
-    return "".join(lines)
 
 
 def _without_docstring(source: str) -> str:

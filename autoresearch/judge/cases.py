@@ -1,5 +1,6 @@
 """Chooses the sizes at which the full tier checks a kernel, within what the kernel declares."""
 
+import math
 import secrets
 from collections.abc import Callable, Iterable
 
@@ -35,8 +36,11 @@ def nearest(wish: Sizes, own: Sizes, serves: Callable[[Sizes], bool]) -> Sizes:
     start = next((sizes for sizes in (*together, *same) if serves(sizes)), own)
     # Then bring each size as close as it can come alone.
     for name, size in wish.items():
-        steps = (start | {name: step} for step in _ladder(size, own[name]))
-        start = next(filter(serves, steps), start)
+
+        def serves_at(value: int, name: str = name, others: Sizes = start) -> bool:
+            return serves(others | {name: value})
+
+        start = start | {name: _closest(size, start[name], own[name], serves_at)}
     return start
 
 
@@ -55,11 +59,29 @@ def _interpretable(case: Task) -> bool:
     return few_tiles or case.flops <= 16 * case.miniature().flops
 
 
-def _ladder(size: int, own: int) -> list[int]:
-    """Values that common limits admit (multiples, powers of two, upper bounds), nearest first."""
-    multiples = [_round_up(size, 1 << bits) for bits in range(11)]
+def _closest(wish: int, served: int, own: int, serves: Callable[[int], bool]) -> int:
+    """Tries what common limits admit (multiples, powers of two), then bisects for a bound."""
+
+    def distance(value: int) -> float:
+        return max(value / wish, wish / value)
+
     powers = [1 << bits for bits in range(21)]
-    return sorted({*multiples, *powers, own}, key=lambda step: max(step / size, size / step))
+    multiples = [_round_up(wish, step) for step in (*powers[:11], *_divisors(own))]
+    ladder = sorted({*multiples, *powers, own, served}, key=distance)
+    served = next(filter(serves, ladder), served)
+    edges = [served]
+    for step in _divisors(served):
+        inside, outside = served // step, _round_up(wish, step) // step
+        while abs(inside - outside) > 1:
+            middle = (inside + outside) // 2
+            inside, outside = (middle, outside) if serves(middle * step) else (inside, middle)
+        edges.append(inside * step)
+    return min(edges, key=distance)
+
+
+def _divisors(number: int) -> list[int]:
+    small = [value for value in range(1, math.isqrt(number) + 1) if number % value == 0]
+    return small + [number // value for value in small]
 
 
 def _round_up(size: int, multiple: int) -> int:

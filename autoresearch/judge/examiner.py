@@ -215,8 +215,11 @@ class Examination:
     def _check_other_sizes(self, cases: list[Task], distributions: tuple[str, ...]) -> None:
         for case in cases[:1]:
             self._check_thoroughly(case, distributions)
+        # Values and tiling interact, so the longest rows or sums also get every distribution.
+        longest = max(cases, key=lambda case: case.sizes[case.size_names[-1]], default=None)
         for case in cases[1:]:
-            for distribution in (NORMAL, secrets.choice(distributions[1:])):
+            some = (NORMAL, secrets.choice(DISTRIBUTIONS[1:]), *case.own_distributions)
+            for distribution in distributions if case is longest else some:
                 self._contender.check_call(self._lab.deal(case, distribution))
 
     def _check_thoroughly(self, case: Task, distributions: tuple[str, ...]) -> None:

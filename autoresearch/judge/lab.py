@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import re
 import shutil
 from collections.abc import Iterator
 from concurrent.futures import Future
@@ -14,7 +15,7 @@ from autoresearch.judge.mailbox import Deal
 from autoresearch.judge.process.child import Child
 from autoresearch.judge.process.containment import Containment
 from autoresearch.judge.process.crew import Crew, default_compilers
-from autoresearch.judge.referee import Dealt, Ruling
+from autoresearch.judge.referee import Dealt, Ruling, memory_needed
 from autoresearch.judge.values import NORMAL
 from autoresearch.kernel import Candidate, Kernel
 from autoresearch.settings import JudgeSettings
@@ -23,8 +24,6 @@ from autoresearch.trial import Params, Resources, Status
 
 T = TypeVar("T")
 
-# The judge, the baseline and the candidate each hold the arrays about two and a half times.
-_COPIES = 7
 _JUDGE_S = 1800.0
 _LEAST_FREE_DISK = 32 << 20
 
@@ -74,11 +73,10 @@ class Lab:
                 f"{self.backend.name} has no {workload.dtype} on {device.name}: "
                 f"use task.dtype={' or '.join(device.dtypes)}"
             )
-        if _COPIES * workload.bytes > device.memory_bytes:
+        if (needed := memory_needed(workload)) > device.memory_bytes:
             raise UsageError(
-                f"{workload.label} cannot fit in memory: judging it takes {_COPIES} copies of its "
-                f"{workload.bytes / 1e9:.3g} GB, and {device.memory_bytes / 1e9:.3g} GB are free; "
-                "use smaller sizes"
+                f"{workload.label} cannot fit in memory: judging it takes {needed / 1e9:.3g} GB, "
+                f"and {device.memory_bytes / 1e9:.3g} GB are free; use smaller sizes"
             )
 
     def ceilings(self, dtype: str) -> Ceilings:
@@ -171,4 +169,7 @@ class Lab:
         try:
             return self.crew.judge.ask(returns, _JUDGE_S, method, *arguments)
         except Rejection as failure:
+            if re.search("MemoryError|can't allocate memory", failure.message):
+                message = "too little memory was left for the judge: free some, or use less"
+                raise Rejection(Status.OUT_OF_MEMORY, message) from None
             raise RuntimeError(f"the judge process failed: {failure}") from None

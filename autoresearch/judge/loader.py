@@ -55,7 +55,7 @@ def explain(error: BaseException) -> str:
     frames = traceback.extract_tb(error.__traceback__)
     lines = [frame.lineno for frame in frames if frame.filename.startswith(_PREFIX)]
     where = f"line {lines[-1]}: " if lines else ""
-    text = f"{type(error).__name__}: {error}"
+    text = f"{type(error).__name__}: {str(error) or frames[-1].line}"
     if error.__cause__ and str(error.__cause__) not in text:
         text += f"\n{type(error.__cause__).__name__}: {error.__cause__}"
     return where + text

@@ -14,8 +14,10 @@ from autoresearch.judge.loader import Loaded
 from autoresearch.judge.mailbox import Mailbox, array_inputs, roll_into
 from autoresearch.judge.values import NORMAL, SecretValues
 from autoresearch.kernel import Candidate
-from autoresearch.task import Array, Task
+from autoresearch.task import Array, Operand, Task
 
+# Between them, the judge, the baseline and the candidate hold the arrays this many times.
+_COPIES = 8
 _CHUNK_ELEMENTS = 1 << 24
 _Chunk = tuple[slice, list[Target]]
 
@@ -40,6 +42,17 @@ class _Hand:
     inputs: list[Array | float]
     targets: list[_Chunk] = field(default_factory=list)
     """The reference for the unshifted inputs, where it is worth keeping."""
+
+
+def memory_needed(workload: Task) -> int:
+    """Device memory for judging: inputs that no chunk divides are also held twice in float64."""
+    whole = [operand for operand in workload.inputs if operand not in _chunked(workload)]
+    return _COPIES * workload.bytes + 16 * sum(map(workload.elements, whole))
+
+
+def _chunked(workload: Task) -> list[Operand]:
+    first = workload.outputs[0].axes[:1]
+    return [operand for operand in workload.inputs + workload.outputs if operand.axes[:1] == first]
 
 
 class Referee:
@@ -147,8 +160,9 @@ class Referee:
     def _targets(self, inputs: list[Any]) -> Iterator[_Chunk]:
         xp, workload = self._arrays.xp, self._hand.workload
         axis = workload.outputs[0].axes[0]
-        chunked = [o for o in workload.inputs + workload.outputs if o.axes[:1] == (axis,)]
-        step = max(1, _CHUNK_ELEMENTS // max(math.prod(workload.shape(o)[1:]) for o in chunked))
+        chunked = _chunked(workload)
+        elements = min(_CHUNK_ELEMENTS, self._device.memory_bytes // 1024)
+        step = max(1, elements // max(math.prod(workload.shape(o)[1:]) for o in chunked))
         whole = [
             xp.astype(value, xp.float64) if operand.axes and operand not in chunked else value
             for operand, value in zip(workload.inputs, inputs, strict=True)

@@ -7,6 +7,7 @@ import ast
 from collections.abc import Iterator
 
 from autoresearch.backend import Backend
+from autoresearch.catalogue import helper_import
 from autoresearch.kernel import Kernel, refusal
 
 _STANDARD_IMPORTS = (
@@ -45,6 +46,16 @@ def screen(kernel: Kernel, backend: Backend) -> None:
     objections = [
         (getattr(node, "lineno", 1), reason) for node in nodes for reason in rules.object_to(node)
     ]
+    lines = kernel.source.split("\n")
+    for line in backend.helpers:
+        paths = {path for _, _, path in _imports(ast.parse(line).body[0])}
+        objections += [
+            (node.lineno, f"write this import unindented and alone, as `{line}`")
+            for node in nodes
+            if isinstance(node, ast.stmt)
+            and any(path in paths for _, _, path in _imports(node))
+            and not helper_import(line).match(lines[node.lineno - 1])
+        ]
     if objections:
         raise refusal(kernel.name, *min(objections))
 

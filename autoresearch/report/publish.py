@@ -15,7 +15,6 @@ from autoresearch.text import printable
 
 
 def publish(folder: RunFolder, result: Result, with_report: bool) -> None:
-    rejected = any(verdict.decision == "rejected" for verdict in folder.verdicts.records)
     for place, standing in enumerate(result.standings):
         if standing.champion:
             verdict, lines = wording.outcome(standing)
@@ -27,8 +26,8 @@ def publish(folder: RunFolder, result: Result, with_report: bool) -> None:
             header = [printable(line) for line in header]
             text = file_text(standing.champion.exported, result.backend, header)
             folder.write(best_file(place), text.encode())
-        elif with_report and rejected:  # An earlier best has since been found wrong.
-            (folder.path / best_file(place)).unlink(missing_ok=True)
+        elif with_report and (earlier := folder.path / best_file(place)).exists():
+            earlier.replace(earlier.with_name(f"rejected_{earlier.name}"))
     summary = json.dumps(summarise(result), indent=2, ensure_ascii=False)
     folder.write("summary.json", f"{summary}\n".encode())
     if with_report:

@@ -12,6 +12,7 @@ from autoresearch.search.progress import Champion, Standing
 from autoresearch.trial import Status, Trial, Verdict
 
 _RETIMED = 4
+_LASTING = (Status.OK, Status.WRONG, Status.REFUSED)
 _REJECTIONS_BEFORE_GIVING_UP = 3
 
 
@@ -33,7 +34,8 @@ class Leaders:
         self._own = {trial.number: trial for trial in standing.trials}
         self._decided: dict[int, Verdict] = {}
         for verdict in earlier:
-            if verdict.trial in self._own:
+            # Other rejections may have been the machine's doing, so a resume tries those again.
+            if verdict.trial in self._own and verdict.status in _LASTING:
                 self._remember(verdict)
         self._retimed: dict[int, float] = {}
 

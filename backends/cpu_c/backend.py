@@ -2,7 +2,6 @@
 
 import os
 import shlex
-import shutil
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,6 +13,7 @@ from autoresearch.errors import UsageError
 from autoresearch.task import Task
 
 from . import device
+from .helper import c_function
 from .runtime import CCompiler, CRuntime, NumpyArrays
 
 _THREAD_LIMITS = ("OMP_NUM", "OPENBLAS_NUM", "MKL_NUM", "VECLIB_MAXIMUM")
@@ -47,8 +47,11 @@ class CpuC(Backend):
 
     def describe(self) -> Device:
         compiler = shlex.split(os.environ.get("CC") or "cc")
-        if not shutil.which(compiler[0]):
-            raise UsageError(f"no C compiler ({compiler[0]}): install gcc or clang, or set CC")
+        try:  # A Mac has a `cc` even without its command-line tools, so only a build tells.
+            c_function("#include <stdint.h>\nvoid probe(void) {}", "probe")
+        except (OSError, RuntimeError):
+            message = f"no working C compiler ({compiler[0]}): install gcc or clang, or set CC"
+            raise UsageError(message) from None
         return device.describe(compiler)
 
     def measure_ceilings(self, dtype: str) -> Ceilings:

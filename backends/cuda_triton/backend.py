@@ -15,6 +15,7 @@ from . import occupancy
 
 # Only for compiling without a card: a card's own limits are read from it.
 ARCHITECTURES = {
+    "sm75": {"capability": 75, "shared_memory": 65536, "processors": 40},
     "sm80": {"capability": 80, "shared_memory": 166912, "processors": 108},
     "sm86": {"capability": 86, "shared_memory": 101376, "processors": 82},
     "sm89": {"capability": 89, "shared_memory": 101376, "processors": 128},

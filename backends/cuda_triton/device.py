@@ -22,7 +22,7 @@ def describe_card(busy: str | None) -> Device:
         name=card.name,
         timed=True,
         memory_bytes=torch.cuda.mem_get_info()[0],
-        dtypes=[dtype for dtype in DTYPES if dtype != "bfloat16" or capability >= 80],
+        dtypes=_dtypes(capability),
         traits={
             "capability": capability,
             "shared_memory": card.shared_memory_per_block_optin,
@@ -39,7 +39,7 @@ def describe_absent(arch: str, traits: dict[str, int], driver_sees_card: bool) -
         name=f"no GPU ({arch})",
         timed=False,
         memory_bytes=psutil.virtual_memory().total,
-        dtypes=list(DTYPES),
+        dtypes=_dtypes(traits["capability"]),
         traits=traits,
         versions=_versions(),
         note=(
@@ -84,6 +84,10 @@ def _best_seconds(work: Callable[[], object], repeats: int = 12) -> float:
         event.record()
     torch.cuda.synchronize()
     return float(min(map(torch.cuda.Event.elapsed_time, events, events[1:]))) / 1e3
+
+
+def _dtypes(capability: int) -> list[str]:
+    return [dtype for dtype in DTYPES if dtype != "bfloat16" or capability >= 80]
 
 
 def _versions() -> dict[str, str]:

@@ -1,5 +1,7 @@
 """Which trial status each of torch's and Triton's errors is."""
 
+import traceback
+
 import torch
 from triton.compiler.errors import CompilationError
 from triton.runtime.errors import InterpreterError, OutOfResources, PTXASError
@@ -18,6 +20,9 @@ def classify(error: BaseException) -> Status:
         return Status.COMPILE_ERROR
     if isinstance(error, InterpreterError) and "NotImplementedError" in str(error):
         return Status.NOT_RUN
+    line = traceback.extract_tb(error.__traceback__)[-1].line or ""
+    if isinstance(error, AssertionError) and ".device" in line and "cuda" in line:
+        return Status.NOT_RUN  # Host tensors can claim `is_cuda`, but not another `device`.
     if any(phrase in str(error) for phrase in _NEEDS_CARD):
         return Status.NOT_RUN
     return Status.RUNTIME_ERROR

@@ -9,6 +9,8 @@ import numpy as np
 import torch
 import triton.language as tl
 from torch.utils._python_dispatch import _disable_current_modes
+from triton.language.extra import libdevice
+from triton.language.extra.cuda import libdevice as cuda_libdevice
 from triton.runtime import interpreter
 
 from autoresearch.backend import Arrays, Batch, Inputs, Ledger, Run
@@ -19,6 +21,9 @@ from .failures import classify
 from .standin import StandIn
 
 _TF32_BITS = np.uint32(0xFFFFE000)
+_LIBDEVICE: dict[str, Any] = {
+    name: getattr(np, name) for name in "cos exp exp2 expm1 log log1p log2 sin sqrt tanh".split()
+} | {"rsqrt": lambda x: 1 / np.sqrt(x), "fast_expf": np.exp, "fast_logf": np.log}
 
 
 class InterpreterRuntime:
@@ -28,11 +33,12 @@ class InterpreterRuntime:
         self.arrays: Arrays = TorchArrays("cpu")
         self.imports: Mapping[str, object] = {}
         self._launches = 0
-        StandIn(traits)
+        StandIn(traits | {"processors": 2})  # So that a persistent kernel loops at small sizes.
         np.seterr(all="ignore")
         _mend_bfloat16()
         _mend_loop_bounds()
         _imitate_tf32()
+        _imitate_libdevice()
         launch = interpreter.GridExecutor.__call__
 
         def counted(*args: Any, **keywords: Any) -> None:
@@ -111,3 +117,21 @@ def _imitate_tf32() -> None:
         return dot(builder, a, b, sum_, precision, *rest)
 
     interpreter.InterpreterBuilder.create_dot = imitated
+
+
+def _imitate_libdevice() -> None:
+    """The interpreter has none of it. The common functions get NumPy's; the rest say so."""
+
+    def imitation(name: str) -> Any:
+        def call(x: Any = None, *_: Any) -> Any:
+            if name not in _LIBDEVICE:
+                raise NotImplementedError(f"the interpreter has no libdevice.{name}")
+            values = _LIBDEVICE[name](x.handle.data)
+            return tl.tensor(interpreter.TensorHandle(values, x.handle.dtype), x.type)
+
+        return call
+
+    for module in (libdevice, cuda_libdevice):
+        for name, value in list(vars(module).items()):
+            if callable(value) and not name.startswith("_"):
+                setattr(module, name, imitation(name))

@@ -16,6 +16,8 @@ from .arrays import TorchArrays
 from .failures import classify
 
 _FLUSH_TIMES_L2 = 4
+_SHARE_OF_MEMORY = 0.45
+"""So that a greedy kernel fails by itself, and leaves room for the judge and the baseline."""
 
 
 @dataclass
@@ -45,6 +47,7 @@ class CardRuntime:
     def __init__(self) -> None:
         self.arrays: Arrays = TorchArrays("cuda")
         self.imports: Mapping[str, object] = {}
+        torch.cuda.set_per_process_memory_fraction(_SHARE_OF_MEMORY)
         self._stream = torch.cuda.Stream()  # The default stream cannot be captured.
         torch.cuda.set_stream(self._stream)
         size = _FLUSH_TIMES_L2 * torch.cuda.get_device_properties(0).L2_cache_size

@@ -106,6 +106,8 @@ class Child:
             try:
                 self._containment = self._reply(Containment, _START_S, "starting")
             except Rejection as failure:
+                if found := re.search(r".*(memory cap|out of memory).*", failure.message):
+                    raise UsageError(f"a worker has too little memory: {found[0]}") from None
                 raise RuntimeError(f"a child process did not start: {failure}") from None
         return self._containment
 
