@@ -9,12 +9,14 @@ from autoresearch import catalogue
 from autoresearch.errors import Rejection, UsageError
 from autoresearch.judge.contender import Contender
 from autoresearch.judge.lab import Lab
-from autoresearch.judge.statistics import speedup
+from autoresearch.judge.statistics import median_ratio
 from autoresearch.judge.timing import Race
 from autoresearch.kernel import Candidate, Kernel
 from autoresearch.task import Task
 
 _WEAK_SHARE = 0.5
+# Two paths this close usually launch the same kernel, and the plainer one keeps the name.
+_SAME_SPEED = 1.002
 
 
 @dataclass(frozen=True)
@@ -71,8 +73,8 @@ def find_baseline(lab: Lab, workload: Task) -> Baseline:
         raise UsageError(f"no baseline runs here: {absent[0].name}: {absent[0].note}")
     times = Race(lab, deal, verified).full(0.3, audit=False)
     best = 0
-    for place in range(1, len(verified)):  # On a tie, the plainer path keeps the name.
-        if speedup(times[place], times[best]).verdict == "faster":
+    for place in range(1, len(verified)):
+        if median_ratio(times[place], times[best]) > _SAME_SPEED:
             best = place
     ranked = [
         LibraryTime(contender.candidate.kernel.name, median(seconds) * 1e6)

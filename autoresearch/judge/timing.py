@@ -22,7 +22,7 @@ _BATCH_SHARE_OF_MEMORY = 1 / 32
 _FULL_S, _FULL_ROUNDS = 1.5, 150
 _QUICK_S = 0.5
 # After this many rounds, a trial ends unless it has this share of the leader's speed.
-_QUICK_CUTS = {1: 0.4, 3: 0.85, 6: 0.95, 16: math.inf}
+_QUICK_CUTS = {1: 0.4, 3: 0.85, 6: 0.95, 10: math.inf}
 _RANDOM_AUDITS = 4
 _SUSTAINED_S, _SUSTAINED_BLOCKS = 0.5, 2
 # How far the two clocks may honestly differ: waking a process takes longer on some cores.
