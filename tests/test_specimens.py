@@ -1,4 +1,4 @@
-"""The judge against kernels whose right verdict is known. `pytest -s` prints the verdicts."""
+"""The judge against kernels whose right verdict is known. `pytest -n 0 -s` prints the verdicts."""
 
 import random
 

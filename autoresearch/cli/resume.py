@@ -19,9 +19,8 @@ def to_store(values: dict[str, Any], settings: config.Settings) -> str:
     """Classes are left out, so that they can move between releases."""
     stored = copy.deepcopy(values)
     for group in _CHOSEN:
-        stored[group] = {"name": values[group]["name"]} | dataclasses.asdict(
-            getattr(settings, group)
-        )
+        fields = dataclasses.asdict(getattr(settings, group))
+        stored[group] = {"name": values[group]["name"]} | fields
     return yaml.safe_dump(stored, sort_keys=False, allow_unicode=True)
 
 
@@ -52,22 +51,18 @@ def resumed(folder: Path, composed: dict[str, Any], overrides: list[str]) -> dic
     for group in _CHOSEN:
         _require_same_choice(folder, stored, group, composed[group]["name"])
     # Keys that a later release has added keep their defaults.
-    values = composed | {
-        key: composed[key] | value
-        if isinstance(composed.get(key), dict) and isinstance(value, dict)
-        else value
-        for key, value in stored.items()
-    }
+    values = composed | stored
+    for group, keys in stored.items():
+        if isinstance(keys, dict) and isinstance(composed.get(group), dict):
+            values[group] = composed[group] | keys
     before = config.build(values)
     for override in overrides:
         group, _, key = override.partition("=")[0].lstrip("+~").partition(".")
         if group not in composed or (group in _CHOSEN and not key):
             continue
-        change = values[group] | {key: composed[group][key]} if key else composed[group]
-        values = values | {group: change}
-        if group not in CHANGEABLE and getattr(config.build(values), group) != getattr(
-            before, group
-        ):
+        values[group] = values[group] | {key: composed[group].get(key)} if key else composed[group]
+        changed = getattr(config.build(values), group) != getattr(before, group)
+        if changed and group not in CHANGEABLE:
             was = stored.get(group, {}).get(key) if key else stored.get(group)
             raise UsageError(
                 f"{folder} was run with {override.partition('=')[0]}={was}, and only budget and "

@@ -36,7 +36,9 @@ def _draw(axes: Axes, standing: Standing, verdicts: Sequence[Verdict]) -> None:
     ]
     speedups = [trial.speedup or 0.0 for trial in good]
     axes.plot([t.elapsed_s for t in good], speedups, ".", ms=4, color="0.6", label="trial")
-    axes.plot([t.elapsed_s for t in failed], [0] * len(failed), "x", color="C3", label="failed")
+    axes.plot(
+        [t.elapsed_s for t in failed], [0] * len(failed), "x", color="C3", label="unfit or failed"
+    )
     times, ratios = [time for time, _ in kept], [ratio for _, ratio in kept]
     axes.step(times, ratios, "o-", where="post", color="C2", label="kept")
     axes.axhline(1, color="C0", label=baseline.name)
