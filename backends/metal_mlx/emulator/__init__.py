@@ -1,0 +1,1 @@
+"""Runs Metal kernels on the host, checking every access. It can tell nothing about speed."""
