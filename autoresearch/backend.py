@@ -7,6 +7,7 @@ objects that it makes (`Arrays`, `Compiler`, `Runtime`) do, and live only in chi
 import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar, Protocol, TypeAlias
@@ -135,6 +136,19 @@ class Runtime(Protocol):
     def classify(self, error: BaseException) -> Status: ...
 
 
+class Profiler(Protocol):
+    """A program that reads the device's hardware counters."""
+
+    def command(self, log: Path) -> list[str]:
+        """What goes before the command line of the program to profile."""
+
+    def recording(self) -> AbstractContextManager[None]:
+        """Entered in that program, around the call that counts."""
+
+    def read(self, log: str) -> list[str]:
+        """A line of plain words for each launch. Raises `Rejection` if it did not work."""
+
+
 class Backend(ABC):
     """Its folder holds `kernels/<task>/*.py`, `baselines/<task>/*.py` and `specimens/`."""
 
@@ -183,6 +197,9 @@ class Backend(ABC):
 
     @abstractmethod
     def runtime(self) -> Runtime: ...
+
+    def profiler(self) -> Profiler | None:
+        return None
 
     @abstractmethod
     def export_guard(self, workload: Task, device: Device) -> str:

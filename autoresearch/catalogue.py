@@ -18,12 +18,21 @@ def helper_import(line: str) -> re.Pattern[str]:
     return re.compile(rf"^{re.escape(line)}[ \t]*(?:#.*)?$", re.MULTILINE)
 
 
-def load_kernel(path: Path, backend: Backend) -> Kernel:
-    source = read_source(path)
+def with_helpers_imported(source: str, backend: Backend) -> str:
+    """An unaltered helper in a `best.py` stands for its import. Lines keep their numbers."""
     for line, inlined in backend.helpers.items():
-        # An unaltered helper in a `best.py` stands for its import. Lines keep their numbers.
         source = source.replace(inlined, line + "\n" * inlined.count("\n"))
-    return Kernel.parse(path.name, source)
+    return source
+
+
+def load_kernel(path: Path, backend: Backend) -> Kernel:
+    return Kernel.parse(path.name, with_helpers_imported(read_source(path), backend))
+
+
+def guide(backend: Backend) -> str:
+    """The backend's advice to whoever rewrites its kernels."""
+    path = backend.folder / "guide.md"
+    return path.read_text(encoding="utf-8") if path.is_file() else ""
 
 
 def shipped_kernels(backend: Backend, task: str) -> list[Kernel]:

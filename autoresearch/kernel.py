@@ -29,6 +29,8 @@ class Kernel:
 
     @classmethod
     def parse(cls, name: str, source: str) -> Self:
+        if len(content := source.encode(errors="replace")) > MAX_BYTES:
+            raise _too_long(name, content)
         if "\0" in source:
             line = source.partition("\0")[0].count("\n") + 1
             raise refusal(name, line, "syntax error: a NUL byte")
@@ -118,8 +120,7 @@ def read_source(path: Path) -> str:
     except OSError as error:
         raise UsageError(f"cannot read the kernel file {path}: {error.strerror}") from None
     if len(content) > MAX_BYTES:
-        reason = f"the file passes the limit of {MAX_BYTES // 1024} KiB here"
-        raise refusal(path.name, content.count(b"\n", 0, MAX_BYTES) + 1, reason)
+        raise _too_long(path.name, content)
     if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
         raise refusal(path.name, 1, "the file is UTF-16, which Python cannot run; save it as UTF-8")
     try:
@@ -131,6 +132,11 @@ def read_source(path: Path) -> str:
 
 def refusal(name: str, line: int, reason: str) -> Rejection:
     return Rejection(Status.REFUSED, f"{name}, line {line}: {reason}")
+
+
+def _too_long(name: str, content: bytes) -> Rejection:
+    reason = f"the file passes the limit of {MAX_BYTES // 1024} KiB here"
+    return refusal(name, content.count(b"\n", 0, MAX_BYTES) + 1, reason)
 
 
 def _top_level(tree: ast.Module) -> dict[str, ast.stmt]:

@@ -29,6 +29,10 @@ class Resources:
     registers: int | None = None
     spill_bytes: int | None = None
     shared_bytes: int | None = None
+    occupancy: float | None = None
+    """The least share of a processor's threads that can be resident at once."""
+    matrix_instructions: str | None = None
+    """Their names; empty if it uses none, and None where the backend cannot tell."""
 
 
 @dataclass(frozen=True)

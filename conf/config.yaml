@@ -4,6 +4,7 @@ defaults:
   - budget: default
   - search: default
   - judge: default
+  - llm: default
   - override hydra/job_logging: none
   - override hydra/hydra_logging: none
   - _self_

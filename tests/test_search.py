@@ -11,8 +11,9 @@ import pytest
 
 from autoresearch.backends.cpu_c.backend import CpuC
 from autoresearch.report.publish import publish
-from autoresearch.search.loop import Plan, Search
+from autoresearch.search.loop import Search
 from autoresearch.search.progress import Observer
+from autoresearch.search.session import Plan
 from autoresearch.settings import Budget, SearchSettings
 from autoresearch.store.folder import open_run
 from autoresearch.tasks.rmsnorm import RmsNorm
@@ -163,7 +164,7 @@ def test_one_budget_is_shared_among_several_workloads(tmp_path):
         RmsNorm(rows=8, cols=256, dtype="float32"),
         Softmax(rows=8, cols=256, dtype="float32"),
     )
-    plan = Plan(CpuC(), workloads, Budget(5, 4), SearchSettings(6, 1.5, 3, 1), JUDGE, 0, "")
+    plan = Plan(CpuC(), workloads, Budget(5, 4), SearchSettings(6, 1.5, 3, 1, 12, 48), JUDGE, 0, "")
     with open_run(tmp_path) as folder:
         Search(plan, folder, Observer(), lambda *a: publish(folder, *a)).run()
     assert {trial["workload"] for trial in trials(tmp_path)} == {w.label for w in workloads}

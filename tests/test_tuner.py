@@ -6,7 +6,7 @@ from autoresearch.search.tuner import Tuner, configurations
 from autoresearch.settings import SearchSettings
 from autoresearch.trial import Outcome, Status
 
-SETTINGS = SearchSettings(random_trials=6, exploration=1.5, untimed_trials=3, compilers=None)
+SETTINGS = SearchSettings(6, 1.5, untimed_trials=3, compilers=None, short_trials=12, long_trials=48)
 WIDE = {name: [1, 2, 4, 8, 16, 32] for name in "abcd"}
 
 

@@ -5,9 +5,18 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from autoresearch.errors import UsageError, unknown
+from autoresearch.settings import refuse_secrets
 
-# The paths that each command takes. They are literal: Hydra neither parses nor interpolates them.
-_PATHS = {"search": ("run", "start"), "check": ("kernel",), "doctor": (), "list": ()}
+# The paths and free text that each command takes. Hydra neither parses nor interpolates them.
+_LITERAL = {
+    "search": ("run", "start", "replay"),
+    "check": ("kernel",),
+    "brief": ("run",),
+    "submit": ("run", "kernel", "start", "note"),
+    "doctor": (),
+    "list": (),
+}
+_WITH_JSON = ("brief", "submit")
 _SWITCHES = ("-m", "--multirun", "--resolve")
 _VALUED = ("--cfg", "-c", "--config-dir", "-cd", "--package", "-p")
 
@@ -18,6 +27,8 @@ class Arguments:
     paths: dict[str, Path] = field(default_factory=dict)
     overrides: list[str] = field(default_factory=list)
     flags: list[str] = field(default_factory=list)
+    note: str = ""
+    json: bool = False
 
     @property
     def sweep(self) -> bool:
@@ -28,7 +39,11 @@ class Arguments:
         return "-c" in self.flags or "--cfg" in self.flags
 
     def has(self, key: str) -> bool:
-        return any(override.partition("=")[0] == key for override in self.overrides)
+        return any(key_of(override) == key for override in self.overrides)
+
+
+def key_of(override: str) -> str:
+    return override.partition("=")[0]
 
 
 def parse(words: list[str]) -> Arguments:
@@ -41,25 +56,32 @@ def parse(words: list[str]) -> Arguments:
             parsed.flags += [key, value if equals else next(remaining, "")]
         elif word in _SWITCHES:
             parsed.flags.append(word)
+        elif word == "--json":
+            parsed.json = True
+        elif key == "note" and equals:
+            parsed.note = value
         elif word.startswith("-"):
             raise UsageError(f"unknown flag {key!r}: settings are written key=value; see --help")
-        elif any(key in keys for keys in _PATHS.values()) and equals:
+        elif any(key in keys for keys in _LITERAL.values()) and equals:
             if not value:
                 raise UsageError(f"{key}= needs a path")
             parsed.paths[key] = Path(os.path.expanduser(value))
         elif key.lstrip("+") in ("hydra.mode", "hydra.run.dir", "hydra.sweep.dir"):
             raise UsageError(f"{key} is not used here: give -m to sweep, and run= for the folder")
         elif equals:
-            value = value.strip().lower() if key in ("task", "backend") else value.strip()
+            refuse_secrets(key.lstrip("+"), value)
+            value = value.strip().lower() if key in ("task", "backend", "llm") else value.strip()
             parsed.overrides.append(f"{key}={value}")
-        elif parsed.command == "search" and word.lower() in _PATHS:
+        elif parsed.command == "search" and word.lower() in _LITERAL:
             parsed.command = word.lower()
         else:
-            mistake = unknown("command", word, set(_PATHS) - {"search"})
+            mistake = unknown("command", word, set(_LITERAL) - {"search"})
             raise UsageError(f"{mistake}; settings are written key=value, such as task=gemm")
-    for key in parsed.paths.keys() - _PATHS[parsed.command]:
-        owner = next(command for command, keys in _PATHS.items() if key in keys)
+    for key in {*parsed.paths, *["note"] * bool(parsed.note)} - {*_LITERAL[parsed.command]}:
+        owner = next(command for command, keys in _LITERAL.items() if key in keys)
         raise UsageError(f"{key}= belongs to {owner}, not to {parsed.command}; see --help")
+    if parsed.json and parsed.command not in _WITH_JSON:
+        raise UsageError(f"--json belongs to {' and '.join(_WITH_JSON)}; a run has summary.json")
     if parsed.shows_config and "--resolve" not in parsed.flags:
         parsed.flags.append("--resolve")
     if parsed.sweep and parsed.command != "search":

@@ -13,7 +13,6 @@ from autoresearch.judge.examiner import Examiner
 from autoresearch.judge.lab import Lab
 from autoresearch.kernel import Candidate, Kernel
 from autoresearch.report import wording
-from autoresearch.search.progress import Standing
 from autoresearch.trial import Findings, Status
 
 
@@ -61,7 +60,7 @@ def _examine(kernel: Kernel, settings: config.Settings, display: Display) -> Fin
             if lab.device.timed:
                 display.doing("timing")
                 baseline = examiner.baseline(workload)
-                display.baseline(Standing(workload, lab.ceilings(workload.dtype), baseline))
+                display.baseline(workload, baseline, lab.ceilings(workload.dtype))
                 for warning in filter(None, [*baseline.warnings, lab.rivals()]):
                     display.warning(warning)
             return examination.measured(sustained=True)

@@ -1,6 +1,7 @@
 """From Hydra's configuration to the engine's typed objects."""
 
 import dataclasses
+import functools
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, TypeVar, cast
@@ -12,7 +13,7 @@ from omegaconf.errors import OmegaConfBaseException
 import autoresearch
 from autoresearch.backend import Backend
 from autoresearch.errors import UsageError, unknown
-from autoresearch.settings import Budget, JudgeSettings, SearchSettings
+from autoresearch.settings import Budget, JudgeSettings, LlmSettings, ModelSettings, SearchSettings
 from autoresearch.task import Task
 
 T = TypeVar("T")
@@ -33,7 +34,12 @@ class Settings:
     budget: Budget
     search: SearchSettings
     judge: JudgeSettings
+    llm: LlmSettings
     seed: int
+
+    @property
+    def models(self) -> list[ModelSettings]:
+        return [_structured("llm", entry, ModelSettings) for entry in self.llm.entries()]
 
 
 def resolved(config: DictConfig) -> dict[str, Any]:
@@ -52,6 +58,7 @@ def build(values: Mapping[str, Any]) -> Settings:
         budget=typed("budget", values["budget"], Budget),
         search=typed("search", values["search"], SearchSettings),
         judge=typed("judge", values["judge"], JudgeSettings),
+        llm=typed("llm", values["llm"], LlmSettings),
         seed=values["seed"],
     )
 
@@ -73,6 +80,10 @@ def typed(group: str, values: Any, schema: type[T]) -> T:
     known = [field.name for field in dataclasses.fields(schema)]  # type: ignore[arg-type]
     for key in given.keys() - known:
         raise unknown("key", f"{group}.{key}", [f"{group}.{name}" for name in known])
+    return _structured(group, given, schema)
+
+
+def _structured(group: str, given: Mapping[str, Any], schema: type[T]) -> T:
     try:
         built = OmegaConf.to_object(OmegaConf.merge(OmegaConf.structured(schema), given))
     except OmegaConfBaseException as error:
@@ -81,6 +92,7 @@ def typed(group: str, values: Any, schema: type[T]) -> T:
     return built
 
 
+@functools.cache
 def choices(group: str) -> dict[str, DictConfig]:
     """The shipped options of a configuration group, unresolved."""
     loaded = {path.stem: OmegaConf.load(path) for path in sorted((CONF / group).glob("*.yaml"))}

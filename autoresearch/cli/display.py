@@ -1,10 +1,12 @@
 """The terminal: a live panel when there is one, and plain lines when piped."""
 
+import json
 import os
 import time
 from types import TracebackType
 from typing import Self
 
+import msgspec
 from rich.console import Console
 from rich.live import Live
 from rich.progress_bar import ProgressBar
@@ -12,9 +14,12 @@ from rich.spinner import Spinner
 from rich.table import Table
 from rich.text import Text
 
-from autoresearch.backend import Device
+from autoresearch.backend import Ceilings, Device
+from autoresearch.judge.baseline import Baseline
 from autoresearch.report import wording
+from autoresearch.rewrite import Cost, Rewrite
 from autoresearch.search.progress import Observer, Standing
+from autoresearch.task import Task
 from autoresearch.text import printable
 from autoresearch.trial import Status, Trial, Verdict
 
@@ -28,14 +33,19 @@ class _Console(Console):
         os.dup2(os.open(os.devnull, os.O_WRONLY), self.file.fileno())
 
 
+def print_json(value: object) -> None:
+    print(json.dumps(msgspec.to_builtins(value, str_keys=True), indent=2))
+
+
 class Display(Observer):
-    def __init__(self) -> None:
-        self._console = _Console(highlight=False, soft_wrap=True)
+    def __init__(self, *, to_stderr: bool = False) -> None:
+        self._console = _Console(highlight=False, soft_wrap=True, stderr=to_stderr)
         self._spinner = Spinner("dots")
         self._live = Live(self._spinner, console=self._console, transient=True)
         self._next_plain = time.monotonic() + _PLAIN_INTERVAL_S
         self._leaders: dict[str, Trial] = {}
         self._failures = 0
+        self._cost: Cost | None = None
 
     def __enter__(self) -> Self:
         if self._console.is_terminal:
@@ -51,7 +61,7 @@ class Display(Observer):
         encoding = self._console.encoding
         text = printable(text)
         if not encoding.startswith("utf"):
-            text = text.replace("×", "x").replace("µ", "u")
+            text = text.replace("×", "x").replace("µ", "u").replace("→", "->")
         self._console.print(Text(text.encode(encoding, "replace").decode(encoding), style))
 
     def field(self, label: str, text: str) -> None:
@@ -71,16 +81,25 @@ class Display(Observer):
     def warning(self, text: str) -> None:
         self.say(f"warning: {text}", "yellow")
 
-    def baseline(self, standing: Standing) -> None:
-        assert standing.baseline is not None
-        assert standing.ceilings is not None
-        self.say(f"{standing.workload.label}: the baseline is {standing.baseline.name}")
-        self.field("libraries", wording.libraries(standing.baseline))
-        self.field("ceilings", wording.ceilings(standing.ceilings))
+    def baseline(self, workload: Task, found: Baseline, ceilings: Ceilings) -> None:
+        self.say(f"{workload.label}: the baseline is {found.name}")
+        self.field("libraries", wording.libraries(found))
+        self.field("ceilings", wording.ceilings(ceilings))
+
+    def rewrite(self, rewrite: Rewrite, standing: Standing) -> None:
+        parent = standing.population.members.get(rewrite.parent or "")
+        origin = f", from {parent.name}" if parent else ""
+        self.say(f"{rewrite.name}{origin}, by {rewrite.author}: {rewrite.hypothesis}".rstrip(": "))
+        self.note("  " + wording.rewrite_fate(rewrite, standing.population).partition("\n")[0])
+
+    def spending(self, cost: Cost) -> None:
+        self._cost = cost
 
     def trial(self, trial: Trial, standing: Standing, spent: float) -> None:
         name = f"trial {trial.number}, {trial.kernel} {wording.settings(trial.params)}".strip()
-        if trial.status not in (Status.OK, Status.UNFIT):
+        if standing.population.members[trial.source_hash].rewrite:
+            pass  # It is told as a whole, once its tuning is over.
+        elif trial.status not in (Status.OK, Status.UNFIT):
             self._failures += 1
             if self._failures <= _FAILURES_SHOWN:
                 self.say(f"{name}: {trial.status}: {trial.message}", "red")
@@ -127,4 +146,8 @@ class Display(Observer):
         if baseline and leader and leader.time_us:
             share = baseline.floor_s * 1e6 / leader.time_us
             parts.append(f"leading trial {leader.speedup:.2f}×, {share:.0%} (unconfirmed)")
+        if self._cost:
+            parts.append(
+                f"{len(standing.population.rewrites)} rewrites, {wording.spending(self._cost)}"
+            )
         return "; ".join(parts)

@@ -1,5 +1,6 @@
 """One search, from its resolved configuration to its closing lines."""
 
+import dataclasses
 import functools
 import secrets
 import shlex
@@ -15,8 +16,11 @@ from autoresearch.errors import Rejection, UsageError
 from autoresearch.report import wording
 from autoresearch.report.publish import publish
 from autoresearch.report.summary import best_file
-from autoresearch.search.loop import Plan, Result, Search
-from autoresearch.store.folder import holds_run, open_run
+from autoresearch.research.replay import Replay
+from autoresearch.research.researcher import Researcher
+from autoresearch.search.loop import Author, Search
+from autoresearch.search.session import Plan, Result
+from autoresearch.store.folder import RunFolder, holds_run, open_run
 
 
 def new_folder(name: str) -> Path:
@@ -27,25 +31,44 @@ def has_winners(result: Result) -> bool:
     return all(standing.champion for standing in result.standings)
 
 
+def plan_for(values: dict[str, Any], settings: config.Settings, arguments: Arguments) -> Plan:
+    start = None
+    try:
+        if file := arguments.paths.get("start"):
+            named = arguments.has("backend")
+            start = (screened_kernel(file, settings.backend, backend_named=named),)
+    except Rejection as failure:
+        raise UsageError(str(failure)) from None
+    return Plan(
+        settings.backend,
+        (settings.task,),
+        settings.budget,
+        settings.search,
+        settings.judge,
+        settings.seed,
+        resume.to_store(values, settings),
+        start,
+    )
+
+
 def run_job(
     values: dict[str, Any], overrides: list[str], path: Path, arguments: Arguments
 ) -> Result:
     values = resume.resumed(path, values, overrides)
     settings = config.build(values)
+    plan, models = plan_for(values, settings, arguments), settings.models
+    author: Author | None = None
     try:
-        start, named = arguments.paths.get("start"), arguments.has("backend")
-        plan = Plan(
-            settings.backend,
-            (settings.task,),
-            settings.budget,
-            settings.search,
-            settings.judge,
-            settings.seed,
-            resume.to_store(values, settings),
-            screened_kernel(start, settings.backend, backend_named=named) if start else None,
-        )
+        if "replay" in arguments.paths:
+            original = RunFolder(arguments.paths["replay"])
+            author = Replay(original)
+            starts = tuple(kernel for _, kernel in original.starting_kernels)
+            plan = dataclasses.replace(plan, start=plan.start or starts)
         with open_run(path) as folder, Display() as display:
-            result = Search(plan, folder, display, functools.partial(publish, folder)).run()
+            if models and author is None:
+                display.doing("loading litellm")
+                author = Researcher(settings.llm, models, settings.budget, folder)
+            result = Search(plan, folder, display, functools.partial(publish, folder), author).run()
     except Rejection as failure:
         raise UsageError(str(failure)) from None
     except KeyboardInterrupt:
@@ -59,6 +82,8 @@ def run_job(
         verdict, lines = wording.outcome(standing)
         if standing.champion:
             lines.append(("file", str(path / best_file(place))))
+        if result.usage.requests:
+            lines.append(("models", wording.usage(result.usage)))
         lines.append(("report", str(path / "report.html")))
         display.conclusion(f"{standing.workload.label} on {result.device.name}", verdict, lines)
     return result

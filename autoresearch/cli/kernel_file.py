@@ -1,6 +1,5 @@
 """Opens the kernel file that a user has named."""
 
-import contextlib
 from pathlib import Path
 
 from autoresearch import catalogue
@@ -12,15 +11,27 @@ from autoresearch.kernel import Kernel
 
 
 def screened_kernel(path: Path, backend: Backend, *, backend_named: bool) -> Kernel:
-    """A file written for another backend is not a wrong kernel, if the user named none."""
+    if not backend_named:
+        require_own_backend(path, backend)
     kernel = catalogue.load_kernel(path, backend)
-    try:
-        screen(kernel, backend)
-    except Rejection:
-        for name, other in ({} if backend_named else config.backends()).items():
-            with contextlib.suppress(Rejection):
-                screen(catalogue.load_kernel(path, other), other)
-                message = f"{path} is not for {backend.name}, the default here: add backend={name}"
-                raise UsageError(message) from None
-        raise
+    screen(kernel, backend)
     return kernel
+
+
+def require_own_backend(path: Path, default: Backend) -> None:
+    """A file written for another backend is not a wrong kernel, if the user named none."""
+    if _passes(path, default):
+        return
+    for name, other in config.backends().items():
+        if _passes(path, other):
+            raise UsageError(
+                f"{path} is not for {default.name}, the default here: add backend={name}"
+            )
+
+
+def _passes(path: Path, backend: Backend) -> bool:
+    try:
+        screen(catalogue.load_kernel(path, backend), backend)
+    except Rejection:
+        return False
+    return True

@@ -85,8 +85,8 @@ def _usage_error(error: Exception, overrides: list[str]) -> UsageError:
 def _keys(group: str, overrides: list[str]) -> list[str]:
     groups = [path.name for path in config.CONF.iterdir() if config.choices(path.name)]
     if group not in groups:
-        return [*groups, "seed", "run", "start"]
+        return [*groups, "seed", "run", "start", "replay"]
     options = config.choices(group)
     chosen = [option for name, option in options.items() if f"{group}={name}" in overrides]
     keys = {str(key) for option in chosen or options.values() for key in option}
-    return [f"{group}.{key}" for key in sorted(keys - {"name", "_target_"})]
+    return [f"{group}.{key}" for key in sorted(keys - {"name", "_target_", "defaults"})]

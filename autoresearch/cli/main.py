@@ -10,7 +10,7 @@ from autoresearch.cli.arguments import parse
 from autoresearch.errors import UsageError
 from autoresearch.text import printable
 
-_MODULES = {"search": "search", "check": "check", "doctor": "doctor", "list": "listing"}
+_MODULES = {"list": "listing"}
 _INTERRUPTED = 130
 
 
@@ -24,7 +24,8 @@ def main(words: list[str]) -> int:
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # A scheduler's way of saying Ctrl-C.
     try:
         arguments = parse(words)
-        name = _MODULES[arguments.command]  # Imported only now, so that help and typos are quick.
+        # Imported only now, so that help and typos are quick.
+        name = _MODULES.get(arguments.command, arguments.command)
         status: int = getattr(importlib.import_module(f"autoresearch.cli.{name}"), name)(arguments)
     except UsageError as error:
         print(f"error: {printable(' '.join(str(error).splitlines()))}", file=sys.stderr)

@@ -1,4 +1,4 @@
-"""A run goes on with its stored configuration. Only its budget and its search may change."""
+"""A run goes on with its stored configuration. Only `budget`, `llm` and `search` may change."""
 
 import copy
 import dataclasses
@@ -8,10 +8,11 @@ from typing import Any
 import yaml
 
 from autoresearch.cli import config
+from autoresearch.cli.arguments import Arguments, key_of
 from autoresearch.errors import UsageError
 from autoresearch.store.folder import CONFIG, holds_run
 
-CHANGEABLE = ("budget", "search")
+CHANGEABLE = ("budget", "llm", "search")
 _CHOSEN = ("task", "backend")
 
 
@@ -37,6 +38,32 @@ def stored_config(folder: Path) -> dict[str, Any] | None:
     return stored
 
 
+def with_stored_choices(folder: Path | None, arguments: Arguments) -> list[str]:
+    """The overrides, with the run's own task and backend, or else the machine's best backend."""
+    overrides = list(arguments.overrides)
+    if folder and (stored := stored_config(folder)):
+        if arguments.shows_config:
+            raise UsageError(f"a run keeps its own configuration: read {folder / CONFIG}")
+        missing = [group for group in _CHOSEN if not arguments.has(group)]
+        overrides[:0] = [f"{group}={stored[group]['name']}" for group in missing]
+    elif not arguments.has("task"):
+        where = f"{folder} holds no run to go on with, so " if folder else ""
+        raise UsageError(f"{where}name a task: task={'|'.join(config.choices('task'))}")
+    return config.with_backend(overrides)
+
+
+def of_replay(original: Path, arguments: Arguments) -> list[str]:
+    """Overrides that give a replay its original's task and backend, unless it names its own."""
+    if (stored := stored_config(original)) is None:
+        raise UsageError(f"replay={original} holds no run")
+    for override in arguments.overrides:
+        if (group := key_of(override)) in _CHOSEN:
+            _require_same_choice(original, stored, group, override.partition("=")[2])
+    chosen = [f"{group}={stored[group]['name']}" for group in _CHOSEN if not arguments.has(group)]
+    keys = {f"task.{key}": value for key, value in stored["task"].items() if key != "name"}
+    return chosen + [f"{key}={value}" for key, value in keys.items() if not arguments.has(key)]
+
+
 def _require_same_choice(folder: Path, stored: dict[str, Any], group: str, name: str) -> None:
     if name != stored[group]["name"]:
         raise UsageError(
@@ -57,7 +84,7 @@ def resumed(folder: Path, composed: dict[str, Any], overrides: list[str]) -> dic
             values[group] = composed[group] | keys
     before = config.build(values)
     for override in overrides:
-        group, _, key = override.partition("=")[0].lstrip("+~").partition(".")
+        group, key, *_ = f"{key_of(override).lstrip('+~')}.".split(".")
         if group not in composed or (group in _CHOSEN and not key):
             continue
         values[group] = values[group] | {key: composed[group].get(key)} if key else composed[group]
@@ -65,7 +92,7 @@ def resumed(folder: Path, composed: dict[str, Any], overrides: list[str]) -> dic
         if changed and group not in CHANGEABLE:
             was = stored.get(group, {}).get(key) if key else stored.get(group)
             raise UsageError(
-                f"{folder} was run with {override.partition('=')[0]}={was}, and only budget and "
+                f"{folder} was run with {key_of(override)}={was}, and only budget, llm and "
                 "search may change: give a new run="
             )
     return values

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from autoresearch.cli import resume
-from autoresearch.cli.arguments import Arguments
+from autoresearch.cli.arguments import Arguments, key_of
 from autoresearch.cli.display import Display
 from autoresearch.cli.job import has_winners, run_job
 from autoresearch.cli.launch import is_sweep, launch, literal
@@ -20,12 +20,12 @@ _LONGEST_NAME = 120
 
 def sweep(arguments: Arguments, overrides: list[str], folder: Path) -> int:
     display = Display()
-    naming = {_key(override) for override in arguments.overrides if _names_jobs(override)}
+    naming = {key_of(override) for override in arguments.overrides if _names_jobs(override)}
     lines: list[str] = []
     failures: list[str] = []
 
     def job(values: dict[str, Any], own: list[str]) -> float | None:
-        name = _folder_name([override for override in own if _key(override) in naming])
+        name = _folder_name([override for override in own if key_of(override) in naming])
         display.say(f"\n== {name}", "bold")
         result = None
         try:
@@ -59,13 +59,9 @@ def sweep(arguments: Arguments, overrides: list[str], folder: Path) -> int:
     return 1 if failures else 0
 
 
-def _key(override: str) -> str:
-    return override.partition("=")[0]
-
-
 def _names_jobs(override: str) -> bool:
     """What a resume may change stays out of the jobs' names, unless it tells them apart."""
-    return _key(override).partition(".")[0] not in resume.CHANGEABLE or is_sweep(override)
+    return key_of(override).partition(".")[0] not in resume.CHANGEABLE or is_sweep(override)
 
 
 def _folder_name(overrides: list[str]) -> str:

@@ -10,7 +10,7 @@ from autoresearch.backend import Backend
 from autoresearch.catalogue import helper_import
 from autoresearch.kernel import Kernel, refusal
 
-_STANDARD_IMPORTS = (
+STANDARD_IMPORTS = (
     "__future__",
     "collections",
     "dataclasses",
@@ -74,8 +74,8 @@ class _Rules:
 
     def object_to(self, node: ast.AST) -> Iterator[str]:
         for _, _, path in _imports(node):
-            if not _within(path, _STANDARD_IMPORTS + self._backend.allowed_imports):
-                allowed = ", ".join(self._backend.allowed_imports + _STANDARD_IMPORTS)
+            if not _within(path, STANDARD_IMPORTS + self._backend.allowed_imports):
+                allowed = ", ".join(self._backend.allowed_imports + STANDARD_IMPORTS)
                 yield f"a kernel may not import {path}; it may import {allowed}"
             elif path.endswith("*"):
                 yield "import names one by one, not with *"

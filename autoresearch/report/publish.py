@@ -9,7 +9,7 @@ import jinja2
 from autoresearch.export.best import file_text
 from autoresearch.report import table, wording
 from autoresearch.report.summary import best_file, summarise
-from autoresearch.search.loop import Result
+from autoresearch.search.session import Result
 from autoresearch.store.folder import RunFolder
 from autoresearch.text import printable
 
@@ -56,5 +56,8 @@ def _write_report(folder: RunFolder, result: Result) -> None:
         chart=base64.b64encode(chart).decode(),
         columns=table.COLUMNS,
         rows=rows,
+        usage=result.usage.requests and wording.usage(result.usage),
+        rewrite_columns=table.REWRITE_COLUMNS,
+        rewrites=[row for s in result.standings for row in table.rewrite_rows(s.population)],
     )
     folder.write("report.html", page.encode())

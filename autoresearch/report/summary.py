@@ -4,8 +4,8 @@ import dataclasses
 from typing import Any
 
 from autoresearch import __version__
-from autoresearch.search.loop import Result
 from autoresearch.search.progress import Standing
+from autoresearch.search.session import Result
 from autoresearch.store.folder import FORMAT
 
 _FIGURES = ("time_us", "speedup", "speedup_low", "speedup_high")
@@ -18,6 +18,7 @@ def best_file(place: int) -> str:
 def summarise(result: Result) -> dict[str, Any]:
     """The top level describes the first workload, and counts the trials of all."""
     workloads = [_workload(standing, place) for place, standing in enumerate(result.standings)]
+    used = result.usage
     summary = {
         "format": FORMAT,
         "backend": result.backend.name,
@@ -25,6 +26,11 @@ def summarise(result: Result) -> dict[str, Any]:
         **workloads[0],
         "trials": sum(workload["trials"] for workload in workloads),
         "elapsed_s": result.elapsed_s,
+        "llm": {
+            "requests": used.requests,
+            "replies": used.replies,
+            **dataclasses.asdict(used.cost),
+        },
         "note": result.device.note,
         "warnings": result.warnings,
         "versions": {"autoresearch": __version__, **result.device.versions},
@@ -39,10 +45,13 @@ def _workload(standing: Standing, place: int) -> dict[str, Any]:
     verdict = None
     if champion:
         verdict = "untimed"
+        winner = standing.population.members[champion.trial.source_hash]
+        line = [winner, *standing.population.ancestors(winner.rewrite)]
         best |= {
             "file": best_file(place),
             "trial": champion.trial.number,
             "kernel": champion.trial.kernel,
+            "lineage": [member.name for member in reversed(line)],
             "params": champion.trial.params,
             "peak_bytes": champion.findings.peak_bytes,
             "bit_identical": champion.findings.bit_identical,
@@ -71,6 +80,7 @@ def _workload(standing: Standing, place: int) -> dict[str, Any]:
         "dtype": workload.dtype,
         "options": workload.options,
         "trials": len(standing.trials),
+        "rewrites": len(standing.population.rewrites),
         "verdict": verdict,
         "baseline": baseline,
         "best": best,

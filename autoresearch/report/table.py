@@ -1,8 +1,9 @@
-"""`results.tsv`: the trials, for a spreadsheet."""
+"""The trials and rewrites as tables, for `results.tsv` and the report."""
 
 from collections.abc import Sequence
 
 from autoresearch.report import wording
+from autoresearch.search.population import Population
 from autoresearch.text import printable
 from autoresearch.trial import Trial, Verdict
 
@@ -10,6 +11,7 @@ COLUMNS = (
     *("trial", "elapsed_s", "workload", "kernel", "params", "status"),
     *("time_us", "speedup", "decision", "message"),
 )
+REWRITE_COLUMNS = ("kernel", "parent", "author", "hypothesis", "result")
 
 
 def rows(trials: Sequence[Trial], verdicts: Sequence[Verdict]) -> list[list[str]]:
@@ -27,6 +29,15 @@ def rows(trials: Sequence[Trial], verdicts: Sequence[Verdict]) -> list[list[str]
                 *((verdict.decision, verdict.message) if verdict else ("", trial.message)),
             ]
         )
+    return table
+
+
+def rewrite_rows(population: Population) -> list[list[str]]:
+    table = []
+    for rewrite in population.rewrites:
+        parent = population.members.get(rewrite.parent or "")
+        origin = [rewrite.name, parent.name if parent else "", rewrite.author]
+        table.append([*origin, rewrite.hypothesis, wording.rewrite_fate(rewrite, population)])
     return table
 
 

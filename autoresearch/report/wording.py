@@ -2,8 +2,10 @@
 
 from autoresearch.backend import Ceilings
 from autoresearch.judge.baseline import Baseline
+from autoresearch.rewrite import Cost, Rewrite, Usage
+from autoresearch.search.population import Member, Population
 from autoresearch.search.progress import Standing
-from autoresearch.trial import Findings, Measurement, Params
+from autoresearch.trial import Findings, Measurement, Params, Resources
 
 
 def duration(microseconds: float) -> str:
@@ -41,6 +43,46 @@ def verdict(measured: Measurement | None) -> str:
     )
 
 
+def resources(used: Resources) -> str:
+    """Only what the backend could tell."""
+    matrix = used.matrix_instructions
+    parts = [
+        (used.registers, f"{used.registers} registers"),
+        (used.spill_bytes, f"{used.spill_bytes} bytes spilled"),
+        (used.shared_bytes, f"{used.shared_bytes} bytes of shared memory"),
+        (used.occupancy, f"occupancy {used.occupancy or 0:.0%}"),
+        (matrix, f"matrix instructions: {matrix or 'none'}"),
+    ]
+    return ", ".join(text for value, text in parts if value is not None)
+
+
+def fate(member: Member) -> str:
+    if failure := member.failure:
+        return f"{failure.status}: {failure.message}"
+    if member.best is None:
+        return "not tried yet"
+    check = "passed the full check" if member.verified else "quick check only"
+    speed = f"{member.best.speedup:.3f}× the baseline" if member.best.speedup else "untimed"
+    return f"{speed} at best in {member.tried} trial{'s' * (member.tried != 1)}; {check}"
+
+
+def rewrite_fate(rewrite: Rewrite, population: Population) -> str:
+    if rewrite.flaw or rewrite.source_hash is None:
+        return f"{rewrite.flaw}: {rewrite.message}"
+    return fate(population.members[rewrite.source_hash])
+
+
+def spending(cost: Cost) -> str:
+    if cost.unpriced_tokens == cost.tokens > 0:
+        return f"{cost.tokens:,} tokens, at no known price"
+    unpriced = f" and {cost.unpriced_tokens:,} of them unpriced" if cost.unpriced_tokens else ""
+    return f"{cost.tokens:,} tokens, ${max(cost.usd, 0):.2f}{unpriced}"
+
+
+def usage(used: Usage) -> str:
+    return f"{used.replies} replies to {used.requests} requests; {spending(used.cost)}"
+
+
 def details(findings: Findings) -> list[tuple[str, str]]:
     """Labelled lines to go under the verdict."""
     lines = []
@@ -61,9 +103,8 @@ def details(findings: Findings) -> list[tuple[str, str]]:
     if findings.peak_bytes is not None:
         repeats = "bit-identical" if findings.bit_identical else "not bit-identical"
         lines.append(("memory", f"{findings.peak_bytes / 1e6:.4g} MB a call; repeats {repeats}"))
-    if (used := findings.resources).registers is not None:
-        counts = f"{used.registers} registers, {used.spill_bytes} bytes spilled"
-        lines.append(("compiled", f"{counts}, {used.shared_bytes} bytes of shared memory"))
+    if used := resources(findings.resources):
+        lines.append(("compiled", used))
     lines.append(("checked", f"{len(findings.cases)} sizes, against float64"))
     return lines
 
@@ -76,4 +117,7 @@ def outcome(standing: Standing) -> tuple[str, list[tuple[str, str]]]:
     trial = champion.trial
     origin = f"{trial.kernel} {settings(trial.params)}".strip()
     lines = [("kernel", f"{origin} (trial {trial.number} of {len(standing.trials)})")]
+    rewrite = standing.population.members[trial.source_hash].rewrite
+    if rewrite and rewrite.hypothesis:
+        lines.append(("idea", f"{rewrite.hypothesis} ({rewrite.author})"))
     return verdict(champion.findings.measurement), lines + details(champion.findings)

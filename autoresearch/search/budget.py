@@ -1,4 +1,4 @@
-"""What a run has spent, across resumes."""
+"""The time and trials that a run has spent, across resumes."""
 
 import math
 import time
@@ -8,11 +8,14 @@ from autoresearch.store.folder import RunFolder
 
 
 class Meter:
-    def __init__(self, budget: Budget, folder: RunFolder) -> None:
-        self._budget = budget
+    def __init__(self, budget: Budget, folder: RunFolder, *, with_model: bool) -> None:
+        self._seconds = budget.seconds(with_model=with_model)
+        self._most_trials = budget.trials or math.inf
         self._trials = folder.trials.records
         # The closing verdict of a run is left out, so that opening it again costs no budget.
-        earlier = [trial.elapsed_s for trial in self._trials[-1:]]
+        earlier = [record.elapsed_s for record in self._trials[-1:]]
+        earlier += [record.elapsed_s for record in folder.rewrites.records[-1:]]
+        earlier += [record.elapsed_s for record in folder.requests]
         self._origin = time.monotonic() - max(earlier, default=0.0)
 
     @property
@@ -21,13 +24,12 @@ class Meter:
 
     @property
     def seconds_left(self) -> float:
-        return 60 * (self._budget.minutes or math.inf) - self.elapsed_s
+        return self._seconds - self.elapsed_s
 
     @property
     def trials_left(self) -> float:
-        return (self._budget.trials or math.inf) - len(self._trials)
+        return self._most_trials - len(self._trials)
 
     @property
     def spent(self) -> float:
-        by_time = self.elapsed_s / (60 * (self._budget.minutes or math.inf))
-        return min(1.0, max(by_time, len(self._trials) / (self._budget.trials or math.inf)))
+        return min(1.0, max(self.elapsed_s / self._seconds, len(self._trials) / self._most_trials))

@@ -1,14 +1,15 @@
 """Keep or revert: takes one workload's leading trials through the full tier."""
 
 import collections
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 
 from autoresearch.errors import Rejection
 from autoresearch.export.best import standalone
-from autoresearch.judge.examiner import Examiner
-from autoresearch.kernel import Candidate, Kernel
+from autoresearch.judge.examiner import Examination, Examiner
+from autoresearch.kernel import Candidate
 from autoresearch.search.budget import Meter
 from autoresearch.search.progress import Champion, Standing
+from autoresearch.store.folder import RunFolder
 from autoresearch.trial import Status, Trial, Verdict
 
 _RETIMED = 4
@@ -21,19 +22,18 @@ class Leaders:
         self,
         examiner: Examiner,
         standing: Standing,
-        kernels: Mapping[str, Kernel],
+        folder: RunFolder,
         meter: Meter,
-        earlier: list[Verdict],
-        record: Callable[[Verdict], None],
+        record: Callable[[Trial, Verdict], None],
     ) -> None:
         self._examiner = examiner
         self._standing = standing
-        self._kernels = kernels
+        self._folder = folder
         self._meter = meter
         self._record = record
         self._own = {trial.number: trial for trial in standing.trials}
         self._decided: dict[int, Verdict] = {}
-        for verdict in earlier:
+        for verdict in folder.verdicts.records:
             # Other rejections may have been the machine's doing, so a resume tries those again.
             if verdict.trial in self._own and verdict.status in _LASTING:
                 self._remember(verdict)
@@ -59,32 +59,45 @@ class Leaders:
                 return
             self._standing.champion = None
 
+    def challenges(self, trial: Trial) -> bool:
+        """Whether an unexamined trial seems to beat the best so far."""
+        if trial.status is not Status.OK or trial.number in self._decided:
+            return False
+        if (champion := self._standing.champion) is None:
+            return True
+        measured = champion.findings.measurement
+        return measured is not None and self._speedup(trial) >= measured.speedup.ratio
+
     def challengers(self) -> list[Trial]:
-        """The unexamined trials that seem to beat the best so far, the most promising first."""
-        champion, distrusted = self._standing.champion, self.distrusted()
-        bar = 0.0
-        if champion:
-            if champion.findings.measurement is None:
-                return []
-            bar = champion.findings.measurement.speedup.ratio
-        waiting = [
-            trial
-            for trial in self._standing.trials
-            if trial.status is Status.OK
-            and trial.number not in self._decided
-            and trial.source_hash not in distrusted
-            and self._speedup(trial) >= bar
-        ]
-        return sorted(waiting, key=self._speedup, reverse=True)
+        """The most promising first."""
+        distrusted = self.distrusted()
+        waiting = filter(self.challenges, self._standing.trials)
+        trusted = [trial for trial in waiting if trial.source_hash not in distrusted]
+        return sorted(trusted, key=self._speedup, reverse=True)
 
     def promote(self, *, sustained: bool = False) -> bool:
         """Examine the best challenger. Returns whether the full tier rejected one."""
+        return self._examine_best(self.challengers, sustained=sustained)
+
+    def try_kernel(self, source_hash: str, *, sustained: bool) -> None:
+        """Examine a kernel's best trials until one passes: a fault may be one setting's alone."""
+        own = [t for t in self._standing.trials if t.source_hash == source_hash]
+
+        def waiting() -> list[Trial]:
+            fresh = [t for t in own if t.status is Status.OK and t.number not in self._decided]
+            return sorted(fresh, key=self._speedup, reverse=True)
+
+        for _ in range(_REJECTIONS_BEFORE_GIVING_UP):
+            if not self._examine_best(waiting, sustained=sustained):
+                return
+
+    def _examine_best(self, ranked: Callable[[], list[Trial]], *, sustained: bool) -> bool:
         if self._examiner.lab.device.timed:
-            for trial in self.challengers()[:_RETIMED]:
+            for trial in ranked()[:_RETIMED]:
                 if trial.number not in self._retimed and not self._retime(trial):
                     return True
         # A trial that was not re-timed may lead only by its luck, so the others go first.
-        waiting = sorted(self.challengers(), key=lambda trial: trial.number not in self._retimed)
+        waiting = sorted(ranked(), key=lambda trial: trial.number not in self._retimed)
         champion = self._standing.champion
         return bool(waiting) and not self._examine(waiting[0], champion, sustained=sustained)
 
@@ -92,7 +105,7 @@ class Leaders:
         return self._retimed.get(trial.number, trial.speedup or 0.0)
 
     def _candidate(self, trial: Trial) -> Candidate:
-        return Candidate(self._kernels[trial.source_hash], trial.params)
+        return Candidate(self._folder.kernel(trial.kernel, trial.source_hash), trial.params)
 
     def _retime(self, trial: Trial) -> bool:
         try:
@@ -109,12 +122,7 @@ class Leaders:
         try:
             exported = standalone(self._candidate(trial), workload, lab.backend, lab.device)
             with self._examiner.full(exported, workload) as examination:
-                gain = champion and examination.against(self._candidate(champion.trial))
-                if champion and gain and gain.verdict != "faster":
-                    message = (
-                        f"{gain.ratio:.3f}× ({gain.low:.3f} to {gain.high:.3f}) the speed of "
-                        f"trial {champion.trial.number}: no gain beyond the noise"
-                    )
+                if champion and (message := self._why_not_better(examination, champion)):
                     elapsed = self._meter.elapsed_s
                     self._decide(trial, Verdict(trial.number, "reverted", elapsed, message=message))
                     return True
@@ -126,6 +134,17 @@ class Leaders:
         self._decide(trial, Verdict(trial.number, "kept", self._meter.elapsed_s, findings=findings))
         return True
 
+    def _why_not_better(self, examination: Examination, champion: Champion) -> str | None:
+        holder = f"trial {champion.trial.number}"
+        if not self._examiner.lab.device.timed:
+            return f"correct, but nothing is timed here, so {holder} stays"
+        gain = examination.against(self._candidate(champion.trial))
+        if gain is None or gain.verdict == "faster":
+            return None
+        reason = "slower" if gain.verdict == "slower" else "no gain beyond the noise"
+        interval = f"({gain.low:.3f} to {gain.high:.3f})"
+        return f"{gain.ratio:.3f}× {interval} the speed of {holder}: {reason}"
+
     def _reject(self, trial: Trial, failure: Rejection) -> None:
         elapsed = self._meter.elapsed_s
         self._decide(
@@ -135,7 +154,7 @@ class Leaders:
     def _decide(self, trial: Trial, verdict: Verdict) -> None:
         self._own[trial.number] = trial
         self._remember(verdict)
-        self._record(verdict)
+        self._record(trial, verdict)
 
     def _remember(self, verdict: Verdict) -> None:
         self._decided.pop(verdict.trial, None)  # The order is that of the latest decisions.

@@ -1,16 +1,23 @@
 """One workload's search: propose, compile, verify, time, record, and now and then promote."""
 
+import collections
 import concurrent.futures
+import contextlib
 import itertools
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 
 from autoresearch.errors import Rejection
 from autoresearch.judge.examiner import Examiner
+from autoresearch.judge.screen import screen
 from autoresearch.kernel import Candidate, Kernel
+from autoresearch.rewrite import Flaw, Proposal, Rewrite
 from autoresearch.search.budget import Meter
+from autoresearch.search.intake import vet
+from autoresearch.search.ladder import CLOSE, KEPT_TUNABLE, Ladder
 from autoresearch.search.leaders import Leaders
+from autoresearch.search.population import Member, Population
 from autoresearch.search.progress import Observer, Standing
 from autoresearch.search.tuner import Tuner, configurations
 from autoresearch.settings import SearchSettings
@@ -22,13 +29,15 @@ from autoresearch.trial import Resources, Trial, Verdict
 _TUNING_PER_PROMOTION = 6
 _FIRST_PROMOTION_S = 10.0
 _CLOSING_ATTEMPTS = 3
+# A resume looks this far back for rewrites whose tuning was cut short.
+_RESUMED_REWRITES = 16
 
 
 class Study:
     def __init__(
         self,
         workload: Task,
-        kernels: Sequence[Kernel],
+        starts: Sequence[Kernel],
         examiner: Examiner,
         folder: RunFolder,
         meter: Meter,
@@ -36,59 +45,97 @@ class Study:
         on_new_best: Callable[[], None],
     ) -> None:
         trials = [trial for trial in folder.trials.records if trial.workload == workload.label]
-        self.standing = Standing(workload, trials=trials)
+        self.population = Population(folder, workload.label, starts)
+        self.standing = Standing(workload, self.population, trials=trials)
+        self.examiner, self._lab = examiner, examiner.lab
         self.seconds = 0.0
         """Spent on this workload's trials by this process."""
         self.promotion_s = 0.0
         self.exhausted = False
         self.building: dict[Future[Resources], Candidate] = {}
-        self._kernels = {kernel.hash: kernel for kernel in kernels}
-        self._examiner, self._lab = examiner, examiner.lab
+        self.ladder: Ladder
+        self.settled: collections.deque[Rewrite] = collections.deque()
+        """Rewrites whose fate is known, for their author to take."""
+        self._starts = starts
         self._folder = folder
         self._meter = meter
         self._observer = observer
         self._on_new_best = on_new_best
-        self._leaders = Leaders(
-            examiner, self.standing, self._kernels, meter, folder.verdicts.records, self._record
-        )
+        self._leaders = Leaders(examiner, self.standing, folder, meter, self._record)
         self._next_promotion = _FIRST_PROMOTION_S
-        self._bar = max((trial.speedup or 0.0 for trial in trials), default=0.0)
-        self._tuner: Tuner
+        self._may_promote = True
+        self._bar = max((member.speedup for member in self.population.fastest()), default=0.0)
 
-    def prepare(self, settings: SearchSettings, seed: int) -> list[str]:
+    def prepare(self, settings: SearchSettings, seed: int, *, rewriting: bool) -> list[str]:
         """Learn what each kernel serves, and what was tried. Returns why some cannot take part."""
-        workload, excuses = self.standing.workload, []
+        population = self.population
+        self._seed, self._rewriting = seed, rewriting
         self._tuner = Tuner(settings, None if self._lab.device.timed else settings.untimed_trials)
-        for kernel in self._kernels.values():
-            try:
-                supported = self._lab.supported(kernel, workload, configurations(kernel, seed))
-            except Rejection as failure:
-                excuses.append(f"{kernel.name} does not load: {failure}")
-                continue
-            self._tuner.add(kernel, supported)
-            if not supported:
-                excuses.append(kernel.excuse(workload))
+        self.ladder = Ladder(self._tuner, population, settings)
+        excuses = [excuse for kernel in self._starts if (excuse := self._enter(kernel))]
+        recent = [r.source_hash for r in population.rewrites[-_RESUMED_REWRITES:] if not r.flaw]
+        members = [population.members[key] for key in recent if key]
+        unfinished = [member for member in members if member.tried < self.ladder.owed(member)]
+        for member in dict.fromkeys([*unfinished, *population.fastest()[:KEPT_TUNABLE]]):
+            if member.rewrite:
+                self._enter(self._folder.kernel(member.name, member.source_hash))
         for trial in self.standing.trials:
             self._tuner.tell(trial.source_hash, trial.params, trial)
         self._retire_distrusted()
+        climbers = [*(population.starts if rewriting else []), *unfinished]
+        self.ladder.climbing += [m for m in climbers if self._tuner.is_open(m.source_hash)]
         return excuses
 
-    def measure_baseline(self) -> None:
-        if self._lab.device.timed:
-            self._observer.doing("timing the libraries")
-            self.standing.ceilings = self._lab.ceilings(self.standing.workload.dtype)
-            self.standing.baseline = self._examiner.baseline(self.standing.workload)
-            self._observer.baseline(self.standing)
-
-    def restore(self) -> None:
+    def restore(self, *, sustained: bool = False) -> None:
         self._observer.doing("judging the best so far again")
-        self._leaders.restore()
+        self._leaders.restore(sustained=sustained)
 
-    def propose(self, most: float) -> None:
-        """Keep the compile pool busy, with no more than `most` candidates waiting."""
+    def adopt(self, proposal: Proposal, source: str | None) -> tuple[Rewrite, Member | None]:
+        """Record a proposal, and start tuning it if it is a new kernel.
+
+        Also returns its member, or the one that it duplicates.
+        """
+        earlier, population = self._folder.rewrites.records, self.population
+        number = earlier[-1].number + 1 if earlier else 1
+        vetted = vet(proposal, source, f"rewrite {number}", self._lab.backend, population)
+        parent = population.members.get(proposal.parent or "")
+        if vetted.kernel and (excuse := self._enter(vetted.kernel, parent)):
+            vetted = vetted.flawed(Flaw.REFUSED, excuse)
+        if vetted.source is not None:
+            self._folder.keep_source(vetted.source)
+        rewrite = Rewrite(
+            **vars(vetted.proposal),
+            number=number,
+            workload=self.standing.workload.label,
+            source_hash=None if vetted.source is None else Kernel.hash_of(vetted.source),
+            fingerprint=vetted.fingerprint,
+            elapsed_s=self._meter.elapsed_s,
+        )
+        self._folder.rewrites.append(rewrite)
+        population.add(rewrite)
+        if vetted.kernel:
+            self.ladder.climbing.append(population.members[vetted.kernel.hash])
+            self.exhausted = False
+        else:
+            self._announce(rewrite)
+        return rewrite, vetted.twin or population.members.get(rewrite.source_hash or "")
+
+    def propose(self, most: float, *, spare: bool) -> None:
+        """Keep the compile pool busy, with no more than `most` candidates waiting.
+
+        With `spare`, a run of rewrites also tunes its leaders beyond their due.
+        """
+        for member in self.ladder.finished(self._in_flight()):
+            self._conclude(member)
         while len(self.building) < min(most, self._lab.crew.compilers + 2):
-            if (candidate := self._tuner.ask()) is None:
-                self.exhausted = not self.building
+            candidate = self.ladder.ask(self._in_flight())
+            if candidate is None and not self._rewriting:
+                climbing = {member.source_hash for member in self.ladder.climbing}
+                candidate = self._tuner.ask(set(self._tuner.kernels) - climbing)
+            elif candidate is None and spare:
+                candidate = self.ladder.ask_spare()
+            if candidate is None:
+                self.exhausted = not self.building and not self.ladder.climbing
                 return
             self.building[self._lab.build(candidate, self.standing.workload)] = candidate
 
@@ -101,10 +148,22 @@ class Study:
             self._judge(self.building.pop(build), build)
         self.seconds += time.monotonic() - start
 
-    def promote_if_due(self) -> None:
-        if self.seconds >= self._next_promotion and self._leaders.challengers():
-            self._promote(sustained=False)
+    def promote_if_due(self, *, idle: bool = False) -> bool:
+        """Returns whether it did. A kernel that is still climbing may make it needless."""
+        due = idle or (self.seconds >= self._next_promotion and not self.ladder.climbing)
+        if not (due and self._may_promote):
+            return False
+        self._may_promote = bool(self._leaders.challengers())
+        if self._may_promote:
+            with self._promoting():
+                self._leaders.promote()
             self._next_promotion = self.seconds + _TUNING_PER_PROMOTION * self.promotion_s
+        return self._may_promote
+
+    def examine(self, member: Member, *, sustained: bool = False) -> None:
+        """Put a kernel's best trials through the full tier, however slow they are."""
+        with self._promoting():
+            self._leaders.try_kernel(member.source_hash, sustained=sustained)
 
     def abandon_builds(self) -> None:
         for build in self.building:
@@ -122,16 +181,45 @@ class Study:
             if self.standing.champion is None:
                 self._settle()
 
+    def _enter(self, kernel: Kernel, parent: Member | None = None) -> str | None:
+        """Give a kernel to the tuner. Returns why not, if it cannot take part."""
+        workload = self.standing.workload
+        inherited = parent.best.params if parent and parent.best else None
+        choices = configurations(kernel, self._seed, inherited)
+        try:
+            screen(kernel, self._lab.backend)  # A folder may have come from elsewhere.
+            supported = self._lab.supported(kernel, workload, choices)
+        except Rejection as failure:
+            return f"{kernel.name} does not load: {failure}"
+        self._tuner.add(kernel, supported)
+        return None if supported else kernel.excuse(workload)
+
+    def _in_flight(self) -> collections.Counter[str]:
+        return collections.Counter(candidate.kernel.hash for candidate in self.building.values())
+
+    def _conclude(self, member: Member) -> None:
+        """One that is close will be a parent, so its faults at other sizes must show now."""
+        if member.rewrite and not member.verified and self.population.share(member) >= CLOSE:
+            self.examine(member)
+        self.ladder.step_off(member)
+        if member.rewrite:
+            self._announce(member.rewrite)
+
+    def _announce(self, rewrite: Rewrite) -> None:
+        self.settled.append(rewrite)
+        self._observer.rewrite(rewrite, self.standing)
+
     def _settle(self) -> None:
         """Promote until the full tier passes a leader; with a best in hand, only a few times."""
         for attempts in itertools.count(1):
-            rejected = self._promote(sustained=True)
+            with self._promoting():
+                rejected = self._leaders.promote(sustained=True)
             if not rejected or (self.standing.champion and attempts >= _CLOSING_ATTEMPTS):
                 return
 
     def _judge(self, candidate: Candidate, build: Future[Resources]) -> None:
         workload = self.standing.workload
-        outcome = self._examiner.quick(candidate, workload, build, self._bar)
+        outcome = self.examiner.quick(candidate, workload, build, self._bar)
         trial = Trial(
             **vars(outcome),
             number=self._folder.trials.records[-1].number + 1 if self._folder.trials.records else 1,
@@ -143,26 +231,29 @@ class Study:
         )
         self._folder.trials.append(trial)
         self.standing.trials.append(trial)
+        self.population.tell(trial)
         self._tuner.tell(trial.source_hash, trial.params, trial)
         self._bar = max(self._bar, trial.speedup or 0.0)
+        self._may_promote |= self._leaders.challenges(trial)
         self._observer.trial(trial, self.standing, self._meter.spent)
 
-    def _promote(self, *, sustained: bool) -> bool:
+    @contextlib.contextmanager
+    def _promoting(self) -> Iterator[None]:
         start = time.monotonic()
-        self._observer.doing("putting the leader through the full check")
-        rejected = self._leaders.promote(sustained=sustained)
-        if rejected:
-            self._retire_distrusted()
-            self._bar = 0.0  # It may have been set by the rejected trial.
+        self._observer.doing("putting a leader through the full check")
+        yield
+        self._retire_distrusted()
         self.promotion_s = time.monotonic() - start
-        return rejected
 
     def _retire_distrusted(self) -> None:
         for source_hash in self._leaders.distrusted():
-            self._tuner.retire(self._kernels[source_hash])
+            self._tuner.retire(source_hash)
 
-    def _record(self, verdict: Verdict) -> None:
+    def _record(self, trial: Trial, verdict: Verdict) -> None:
         self._folder.verdicts.append(verdict)
+        self.population.rule(trial, verdict)
         self._observer.verdict(verdict, self.standing)
         if verdict.decision == "kept":
             self._on_new_best()
+        elif verdict.decision == "rejected":
+            self._bar, self._may_promote = 0.0, True  # The bar may have been this trial's.

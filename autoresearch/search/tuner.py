@@ -9,7 +9,7 @@ import itertools
 import json
 import math
 import random
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
@@ -27,8 +27,11 @@ _NOISE = 0.01
 _FAILURES_BEFORE_GIVING_UP = 12
 
 
-def configurations(kernel: Kernel, seed: int) -> list[Params]:
-    """All of the kernel's `SPACE`, or a sample of a huge one: the defaults, then shuffled."""
+def configurations(kernel: Kernel, seed: int, inherited: Params | None = None) -> list[Params]:
+    """All of the kernel's `SPACE`, or a sample of a huge one, shuffled.
+
+    The defaults come first, then the defaults with those `inherited` values that are choices.
+    """
     shuffler = random.Random(f"{seed} {kernel.hash}")
     choices = list(kernel.space.values())
     if math.prod(map(len, choices)) <= _MOST_CONFIGURATIONS:
@@ -36,30 +39,40 @@ def configurations(kernel: Kernel, seed: int) -> list[Params]:
         shuffler.shuffle(rows)
     else:
         rows = [tuple(map(shuffler.choice, choices)) for _ in range(_MOST_CONFIGURATIONS)]
-    unique = dict.fromkeys([tuple(kernel.defaults.values()), *rows])
+    inherited = kernel.defaults | (inherited or {})
+    heir = tuple(
+        next((choice for choice in listed if choice == inherited[name]), listed[0])
+        for name, listed in kernel.space.items()
+    )
+    unique = dict.fromkeys([tuple(kernel.defaults.values()), heir, *rows])
     return [dict(zip(kernel.space, row, strict=True)) for row in unique]
 
 
 class Tuner:
     def __init__(self, settings: SearchSettings, most_per_kernel: int | None = None) -> None:
         self._settings = settings
-        self._most = most_per_kernel
+        self._most = most_per_kernel or math.inf
         self._arms: dict[str, _Arm] = {}
 
     def add(self, kernel: Kernel, supported: Sequence[Params]) -> None:
         if supported:
             self._arms[kernel.hash] = _Arm(kernel, supported)
 
-    def retire(self, kernel: Kernel) -> None:
-        self._arms.pop(kernel.hash, None)
+    def retire(self, source_hash: str) -> None:
+        self._arms.pop(source_hash, None)
 
-    def ask(self) -> Candidate | None:
-        """None when nothing is left to try."""
-        arms = [
-            arm
-            for arm in self._arms.values()
-            if arm.is_open and (self._most is None or arm.asked - arm.unfit < self._most)
-        ]
+    @property
+    def kernels(self) -> list[str]:
+        return list(self._arms)
+
+    def is_open(self, source_hash: str) -> bool:
+        arm = self._arms.get(source_hash)
+        return bool(arm and arm.is_open and arm.asked - arm.unfit < self._most)
+
+    def ask(self, among: Collection[str] | None = None) -> Candidate | None:
+        """For any kernel, or one whose hash is `among` those. None when nothing is left to try."""
+        hashes = self._arms if among is None else among
+        arms = [arm for key, arm in self._arms.items() if key in hashes and self.is_open(key)]
         if not arms:
             return None
         arm = min(arms, key=lambda arm: arm.asked)

@@ -13,7 +13,11 @@ import msgspec
 
 from autoresearch.errors import UsageError
 from autoresearch.kernel import Kernel
+from autoresearch.rewrite import Rewrite
+from autoresearch.store.conditions import Conditions
+from autoresearch.store.files import read_json, replace_file
 from autoresearch.store.journal import Journal
+from autoresearch.store.transcript import Transcript
 from autoresearch.trial import Trial, Verdict
 
 FORMAT = 1
@@ -21,10 +25,12 @@ CONFIG = "config.yaml"
 SWEEP = "multirun.yaml"
 """Hydra writes this into a sweep's folder."""
 _IDENTITY = "run.json"
+_CONDITIONS = "conditions.json"
 _LOCK = ".lock"
 _NOT_OURS_TO_REPLACE = (
     *(CONFIG, "trials.jsonl", "verdicts.jsonl", "best.py", "summary.json"),
-    *("report.html", "progress.png", "results.tsv", SWEEP),
+    *("report.html", "progress.png", "results.tsv", "rewrites.jsonl", "requests"),
+    *(_CONDITIONS, SWEEP),
 )
 
 
@@ -62,12 +68,23 @@ class RunFolder:
                     raise UsageError(f"{path} holds {name} but is no run: give another run=")
         self.trials = Journal(path / "trials.jsonl", Trial)
         self.verdicts = Journal(path / "verdicts.jsonl", Verdict)
+        self.rewrites = Journal(path / "rewrites.jsonl", Rewrite)
+        self.requests = Transcript(path / "requests")
+
+    @property
+    def begun(self) -> bool:
+        return self._identity is not None
+
+    @property
+    def conditions(self) -> Conditions | None:
+        path = self.path / _CONDITIONS
+        return read_json(path, Conditions) if path.is_file() else None
 
     @property
     def starting_kernels(self) -> list[tuple[str, Kernel]]:
         """Each with the name of its task. Empty until the run has begun."""
         starts = self._identity.kernels if self._identity else []
-        return [(start.task, self._kernel(start.name, start.source_hash)) for start in starts]
+        return [(start.task, self.kernel(start.name, start.source_hash)) for start in starts]
 
     def require_device(self, device: str) -> None:
         if self._identity and self._identity.device != device:
@@ -79,38 +96,39 @@ class RunFolder:
     def begin(self, device: str, kernels: Sequence[tuple[str, Kernel]], config: str) -> None:
         if self._identity is None:
             for _, kernel in kernels:
-                self.write(f"kernels/{kernel.hash}.py", kernel.source.encode())
+                self.keep_source(kernel.source)
             starts = [_Start(task, kernel.name, kernel.hash) for task, kernel in kernels]
             self._identity = _Identity(FORMAT, device, starts)
             self.write(_IDENTITY, msgspec.json.format(msgspec.json.encode(self._identity)))
         self.write(CONFIG, config.encode())
 
     def write(self, name: str, content: bytes) -> None:
-        """Replace a file whole, or not at all."""
-        path = self.path / name
-        path.parent.mkdir(exist_ok=True)
-        draft = path.with_name(f".{path.name}.draft")
-        try:
-            draft.write_bytes(content)
-            draft.replace(path)
-        finally:
-            draft.unlink(missing_ok=True)
+        replace_file(self.path / name, content)
 
-    def _kernel(self, name: str, source_hash: str) -> Kernel:
-        path = self.path / "kernels" / f"{source_hash}.py"
+    def keep_conditions(self, conditions: Conditions) -> None:
+        self.write(_CONDITIONS, msgspec.json.format(msgspec.json.encode(conditions)))
+
+    def keep_source(self, source: str) -> None:
+        replace_file(self.source_path(Kernel.hash_of(source)), source.encode())
+
+    def source_path(self, source_hash: str) -> Path:
+        return self.path / "kernels" / f"{source_hash}.py"
+
+    def source(self, source_hash: str) -> str:
+        path = self.source_path(source_hash)
         source = path.read_text(encoding="utf-8", errors="replace") if path.is_file() else ""
         if Kernel.hash_of(source) != source_hash:
             raise UsageError(f"{path} is missing or was changed: restore it, or give a new run=")
-        return Kernel.parse(name, source)
+        return source
+
+    def kernel(self, name: str, source_hash: str) -> Kernel:
+        return Kernel.parse(name, self.source(source_hash))
 
     def _read_identity(self) -> _Identity:
         path = self.path / _IDENTITY
-        try:
-            if msgspec.json.decode(path.read_bytes(), type=_Version).format > FORMAT:
-                raise UsageError(f"{self.path} is from a newer autoresearch: upgrade to open it")
-            return msgspec.json.decode(path.read_bytes(), type=_Identity)
-        except (msgspec.DecodeError, UnicodeDecodeError) as error:
-            raise UsageError(f"{path} is damaged ({error}): restore it") from None
+        if read_json(path, _Version).format > FORMAT:
+            raise UsageError(f"{self.path} is from a newer autoresearch: upgrade to open it")
+        return read_json(path, _Identity)
 
 
 @contextlib.contextmanager

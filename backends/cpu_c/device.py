@@ -34,7 +34,32 @@ void multiply_add(float *data, int64_t steps) {
     for (int i = 0; i < CHAINS; i++) in[i + CHAINS + 2] = sums[i];
     data[0] = 2.0f * LANES * CHAINS * steps;
 }
+
+#include <unistd.h>
+#ifdef __APPLE__
+#include <sys/sysctl.h>
+#endif
+
+/* In the order of _TRAITS. What the system does not tell stays zero. */
+void traits(int64_t *values) {
+    values[0] = 4 * LANES;
+#if defined(__AVX512F__) || defined(__aarch64__)
+    values[1] = 32;
+#else
+    values[1] = 16;
+#endif
+#if defined(__APPLE__)
+    size_t size = sizeof *values;
+    sysctlbyname("hw.l1dcachesize", values + 2, &size, 0, 0);
+    size = sizeof *values;
+    sysctlbyname("hw.l2cachesize", values + 3, &size, 0, 0);
+#elif defined(_SC_LEVEL1_DCACHE_SIZE)
+    values[2] = sysconf(_SC_LEVEL1_DCACHE_SIZE);
+    values[3] = sysconf(_SC_LEVEL2_CACHE_SIZE);
+#endif
+}
 """
+_TRAITS = ("vector_bytes", "vector_registers", "l1_bytes", "l2_bytes")
 # Timed inputs come from the last-level cache at best, so its bandwidth is the ceiling.
 _COPY_FLOATS = 1 << 19
 
@@ -46,14 +71,17 @@ def describe(compiler: list[str]) -> Device:
         if pool["user_api"] == "blas"
     ]
     banner = subprocess.run([*compiler, "--version"], capture_output=True, text=True, check=False)
+    traits = np.zeros(len(_TRAITS), np.int64)
+    c_function(_PROBES, "traits")(traits)
     return Device(
         name=_processor(),
         timed=True,
         memory_bytes=psutil.virtual_memory().available * 3 // 4,
         dtypes=["float32"],
-        traits={},
+        traits={name: max(0, int(value)) for name, value in zip(_TRAITS, traits, strict=True)},
         versions={
             "python": platform.python_version(),
+            "architecture": platform.machine(),
             "numpy": np.__version__,
             "blas": ", ".join(blas) or "the system's",
             "compiler": banner.stdout.partition("\n")[0],

@@ -7,11 +7,11 @@ import os
 from dataclasses import dataclass
 from pathlib import Path
 
-from autoresearch.backend import Arrays, Backend, Ceilings, Compiler, Device, Runtime
+from autoresearch.backend import Arrays, Backend, Ceilings, Compiler, Device, Profiler, Runtime
 from autoresearch.errors import UsageError, unknown
 from autoresearch.task import Task
 
-from . import occupancy
+from . import nsight, occupancy
 
 # Only for compiling without a card: a card's own limits are read from it.
 ARCHITECTURES = {
@@ -100,6 +100,10 @@ class CudaTriton(Backend):
         from .interpreter import InterpreterRuntime
 
         return InterpreterRuntime(ARCHITECTURES[self.arch])
+
+    def profiler(self) -> Profiler | None:
+        program = nsight.find()
+        return nsight.Nsight(program) if program else None
 
     def export_guard(self, workload: Task, device: Device) -> str:
         capability = divmod(device.traits["capability"], 10)

@@ -9,6 +9,7 @@ from unittest.mock import MagicMock
 
 import torch
 import triton
+from triton.backends.nvidia.compiler import CUDABackend
 
 from autoresearch.backend import Device, Run
 from autoresearch.errors import Rejection
@@ -17,6 +18,12 @@ from autoresearch.trial import Resources, Status
 
 from .failures import classify
 from .standin import StandIn
+
+_MATRIX_INSTRUCTIONS = re.compile(r"\b(mma\.sync|wgmma(?=\.mma_async)|tcgen05\.mma)\b")
+_REGISTERS, _REGISTER_GRAIN = 65536, 8
+# What one multiprocessor holds, by capability: warps, and blocks.
+_RESIDENT = {75: (32, 16), 86: (48, 16), 87: (48, 16), 89: (48, 24), 120: (48, 24), 121: (48, 24)}
+_USUALLY_RESIDENT = (64, 32)
 
 
 class TritonCompiler:
@@ -35,6 +42,14 @@ class TritonCompiler:
             return self._compiled[-1]
 
         triton.JITFunction.run = compile_only
+        assemble = CUDABackend.make_cubin
+
+        def assemble_noting(backend: Any, ptx: str, metadata: dict[str, Any], *rest: Any) -> Any:
+            # The cache keeps no PTX, but it does keep the metadata.
+            metadata["matrix_instructions"] = sorted(set(_MATRIX_INSTRUCTIONS.findall(ptx)))
+            return assemble(backend, ptx, metadata, *rest)
+
+        CUDABackend.make_cubin = assemble_noting
 
     def aim(self, device: Device) -> None:
         self._card.traits = device.traits
@@ -55,9 +70,27 @@ class TritonCompiler:
         if shared > (limit := self._card.traits["shared_memory"]):
             message = f"it needs {shared} bytes of shared memory, and the card has {limit}"
             raise Rejection(Status.UNFIT, message)
-        usage = [_usage(cubin) for cubin in {kernel.kernel for kernel in self._compiled}]
-        registers, spills = map(max, zip(*usage, strict=True))
-        return Resources(registers, spills, shared)
+        kernels = list({kernel.kernel: kernel for kernel in self._compiled}.values())
+        registers, spills = zip(*(_usage(kernel.kernel) for kernel in kernels), strict=True)
+        facts = [kernel.metadata for kernel in kernels]
+        occupancy = min(map(self._occupancy, facts, registers))
+        # A worker may have compiled it first, and noted nothing.
+        noted: list[Any] = [getattr(each, "matrix_instructions", None) for each in facts]
+        matrix = None if None in noted else ", ".join(sorted(set().union(*noted)))
+        return Resources(max(registers), max(spills), shared, occupancy, matrix)
+
+    def _occupancy(self, metadata: Any, registers: int) -> float:
+        capability = self._card.traits["capability"]
+        most_warps, most_blocks = _RESIDENT.get(capability, _USUALLY_RESIDENT)
+        reserved = 1024 if capability >= 80 else 0
+        warps: int = metadata.num_warps
+        blocks: int = min(
+            most_blocks,
+            most_warps // warps,
+            _REGISTERS // (32 * warps * max(1, registers + -registers % _REGISTER_GRAIN)),
+            (self._card.traits["shared_memory"] + reserved) // max(1, metadata.shared + reserved),
+        )
+        return blocks * warps / most_warps
 
 
 def _usage(cubin: bytes) -> tuple[int, int]:

@@ -1,3 +1,6 @@
 # Totals for the run, across resumes. The first one reached ends it; null is no limit.
-minutes: 1.5
+minutes: auto # 1.5 for the tuner alone, 30 with a model.
 trials: null
+usd: auto # 5.
+tokens: null
+replies: null

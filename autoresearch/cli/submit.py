@@ -1,0 +1,98 @@
+"""The submit command: tune, judge and record one kernel file in a run."""
+
+import dataclasses
+import functools
+from pathlib import Path
+from typing import Any
+
+from autoresearch.cli import config, resume
+from autoresearch.cli.arguments import Arguments
+from autoresearch.cli.display import Display, print_json
+from autoresearch.cli.job import plan_for
+from autoresearch.cli.kernel_file import require_own_backend
+from autoresearch.cli.launch import launch
+from autoresearch.errors import Rejection, UsageError
+from autoresearch.kernel import read_source
+from autoresearch.report import wording
+from autoresearch.report.publish import publish
+from autoresearch.report.summary import best_file
+from autoresearch.research.evidence import Evidence
+from autoresearch.research.prompts import Templates
+from autoresearch.research.replies import LONGEST_HYPOTHESIS, clipped
+from autoresearch.rewrite import Flaw, Proposal
+from autoresearch.search.session import Session
+from autoresearch.search.submission import Receipt, submit_kernel
+from autoresearch.settings import Budget
+from autoresearch.store.folder import holds_run, open_run
+from autoresearch.trial import Status
+
+
+def submit(arguments: Arguments) -> int:
+    if not {"run", "kernel"} <= arguments.paths.keys():
+        raise UsageError("submit needs a run and a file: submit run=DIR kernel=FILE note=TEXT")
+    path, file = arguments.paths["run"], arguments.paths["kernel"]
+    proposal, source = _read(file, arguments.note)
+    correct: list[bool] = []
+
+    def job(values: dict[str, Any], overrides: list[str]) -> None:
+        values = resume.resumed(path, values, overrides)
+        settings = config.build(values)
+        plan = plan_for(values, settings, arguments)
+        if not holds_run(path) and not arguments.has("backend") and source is not None:
+            require_own_backend(file, settings.backend)
+        # The budget of the search that made the run must not turn submissions away.
+        minutes = plan.budget.minutes if arguments.has("budget.minutes") else None
+        trials = plan.budget.trials if arguments.has("budget.trials") else None
+        plan = dataclasses.replace(plan, budget=Budget(minutes, trials), start=plan.start or ())
+        templates = Templates(settings.llm.templates)
+        with open_run(path) as folder, Display(to_stderr=arguments.json) as display:
+            session = Session(plan, folder, display, functools.partial(publish, folder))
+            receipt = submit_kernel(session, proposal, source)
+            population = receipt.study.population
+            evidence = Evidence(
+                plan.backend, settings.task, plan.search, session.conditions, population, folder
+            )
+        answer = _answer(receipt, evidence, path)
+        correct.append(answer["status"] == Status.OK)
+        if arguments.json:
+            print_json(answer)
+            return
+        display.say(f"\n{file} is {answer['name']}: {answer['decision']}", "bold")
+        if receipt.rewrite.flaw and (receipt.member is None or not receipt.rewrite.source_hash):
+            display.say(receipt.rewrite.message)
+        if receipt.member:
+            display.say(templates.evidence(evidence, receipt.member).rstrip())
+        if best := answer["best"]:
+            display.say(
+                f"\nThe best so far is {best['name']}, in {best['file']}\n{best['verdict']}"
+            )
+
+    launch(job, arguments.flags, resume.with_stored_choices(path, arguments))
+    return 0 if all(correct) else 1
+
+
+def _read(file: Path, note: str) -> tuple[Proposal, str | None]:
+    note = clipped(note.encode(errors="replace").decode(), LONGEST_HYPOTHESIS)
+    proposal = Proposal(author="submit", parent=None, hypothesis=note)
+    try:
+        return proposal, read_source(file)
+    except Rejection as failure:
+        return dataclasses.replace(proposal, flaw=Flaw.REFUSED, message=failure.message), None
+
+
+def _answer(receipt: Receipt, evidence: Evidence, path: Path) -> dict[str, Any]:
+    rewrite, member, population = receipt.rewrite, receipt.member, evidence.population
+    failure = member and member.failure
+    status = Status.OK if member and member.works else failure.status if failure else Status.REFUSED
+    leads = member and population.kept and population.kept[-1][0].source_hash == member.source_hash
+    decision = "rejected" if status is not Status.OK else "kept" if leads else "reverted"
+    best = evidence.state(None, memory=0)["best"]
+    kernel = member and {k: v for k, v in evidence.kernel(member).items() if k != "source"}
+    return {
+        "name": rewrite.name,
+        "decision": "duplicate" if member and not rewrite.source_hash else decision,
+        "status": status,
+        "message": wording.rewrite_fate(rewrite, population),
+        "kernel": kernel,
+        "best": best and best | {"file": str(path / best_file(0))},
+    }

@@ -1,0 +1,1 @@
+"""A language model as the author of new kernels: prompts, replies, transport and money."""

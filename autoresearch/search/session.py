@@ -1,0 +1,179 @@
+"""A run that is open on its device: the studies, what was measured of the device, the result."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+
+import threadpoolctl
+
+from autoresearch import catalogue
+from autoresearch.backend import Backend, Device
+from autoresearch.errors import Rejection, UsageError
+from autoresearch.judge.examiner import Examiner
+from autoresearch.judge.lab import Lab
+from autoresearch.judge.profile import hardware_counters
+from autoresearch.kernel import Kernel
+from autoresearch.rewrite import Usage
+from autoresearch.search.budget import Meter
+from autoresearch.search.progress import Observer, Standing
+from autoresearch.search.study import Study
+from autoresearch.settings import Budget, JudgeSettings, SearchSettings
+from autoresearch.store.conditions import Conditions, Profile, Yardstick
+from autoresearch.store.folder import RunFolder
+from autoresearch.task import Task
+
+
+@dataclass(frozen=True)
+class Plan:
+    backend: Backend
+    workloads: tuple[Task, ...]
+    """Of one task, or of several if `start` is not given."""
+    budget: Budget
+    search: SearchSettings
+    judge: JudgeSettings
+    seed: int
+    config: str
+    """The resolved configuration, to be stored with the run."""
+    start: tuple[Kernel, ...] | None = None
+    """In place of the shipped kernels."""
+
+
+@dataclass(frozen=True)
+class Result:
+    backend: Backend
+    device: Device
+    standings: list[Standing]
+    warnings: list[str]
+    elapsed_s: float
+    usage: Usage
+
+
+Publish = Callable[[Result, bool], None]
+"""Gets the result at each new best, and with True as the run ends or stops."""
+
+
+class Session:
+    def __init__(self, plan: Plan, folder: RunFolder, observer: Observer, publish: Publish) -> None:
+        self.plan, self.folder, self.observer = plan, folder, observer
+        self.studies: list[Study] = []
+        self.rewriting = False
+        """Whether new kernels will come, from a model or an agent."""
+        self.meter: Meter
+        self.lab: Lab
+        self.conditions: Conditions
+        self._publish = publish
+        self._warnings: list[str] = []
+        self._can_profile = True
+
+    @contextlib.contextmanager
+    def opened(self, meter: Meter) -> Iterator[None]:
+        """With the judge started. Nothing is written to the folder before `begin`."""
+        plan, self.meter = self.plan, meter
+        self._starts = self._starting_kernels()
+        self.observer.doing("starting the judge")
+        with (
+            threadpoolctl.threadpool_limits(1),  # The tuner must not disturb a timing on the host.
+            Lab(plan.backend, plan.judge, plan.search.compilers) as self.lab,
+        ):
+            for workload in plan.workloads:
+                self.lab.admit(workload)
+            self.folder.require_device(self.lab.device.name)
+            self.observer.started(self.lab.device)
+            yield
+
+    def begin(self, *, rewriting: bool) -> None:
+        plan, lab, self.rewriting = self.plan, self.lab, rewriting
+        examiner = Examiner(lab)
+        for place, workload in enumerate(plan.workloads):
+            starts, on_new_best = self._starts[workload.name], partial(self._new_best, place)
+            study = Study(
+                workload, starts, examiner, self.folder, self.meter, self.observer, on_new_best
+            )
+            excuses = study.prepare(plan.search, plan.seed, rewriting=rewriting)
+            # Only a submission, which brings its own kernel, may start from nothing.
+            if len(excuses) == len(starts) and plan.start != () and not study.population.rewrites:
+                raise UsageError(
+                    "; ".join(excuses) or f"no kernel for {workload.name}: give start="
+                )
+            for excuse in excuses:
+                self.observer.note(excuse)
+            self.studies.append(study)
+        named = [(task, kernel) for task, group in self._starts.items() for kernel in group]
+        self.folder.begin(lab.device.name, named, plan.config)
+        self.conditions = self.folder.conditions or Conditions(lab.device)
+        self.conditions.device = lab.device
+        self.folder.keep_conditions(self.conditions)
+        for warning in lab.warnings:
+            self.warn(warning)
+        self.warn_of_rivals()
+
+    def measure_baseline(self, study: Study) -> None:
+        if not self.lab.device.timed:
+            return
+        self.observer.doing("timing the libraries")
+        standing, workload = study.standing, study.standing.workload
+        standing.ceilings = self.lab.ceilings(workload.dtype)
+        standing.baseline = found = study.examiner.baseline(workload)
+        self.observer.baseline(workload, found, standing.ceilings)
+        for warning in found.warnings:
+            self.warn(warning)
+        self.conditions.yardsticks[workload.label] = Yardstick(
+            found.name, found.time_us, found.floor_s * 1e6, standing.ceilings
+        )
+        self.folder.keep_conditions(self.conditions)
+
+    def warn_of_rivals(self) -> None:
+        if self.lab.device.timed and (warning := self.lab.rivals()):
+            self.warn(warning)
+
+    def warn(self, warning: str) -> None:
+        if warning not in self._warnings:
+            self._warnings.append(warning)
+            self.observer.warning(warning)
+
+    def publish(self, *, final: bool) -> Result:
+        standings = [study.standing for study in self.studies]
+        backend, device = self.plan.backend, self.lab.device
+        usage = Usage.of(self.folder.requests)
+        result = Result(backend, device, standings, self._warnings, self.meter.elapsed_s, usage)
+        self._publish(result, final)
+        return result
+
+    def _starting_kernels(self) -> dict[str, list[Kernel]]:
+        """For each task's name."""
+        plan, folder, stored = self.plan, self.folder, self.folder.starting_kernels
+        tasks = {workload.name: workload for workload in plan.workloads}
+        for workload in tasks.values():
+            catalogue.baselines(plan.backend, workload)
+        if not folder.begun and plan.start is not None:
+            return {task: list(plan.start) for task in tasks}
+        if not folder.begun:
+            return {task: catalogue.shipped_kernels(plan.backend, task) for task in tasks}
+        if plan.start and [k.hash for k in plan.start] != [k.hash for _, k in stored]:
+            raise UsageError(
+                f"{folder.path} did not start from this {plan.start[0].name}: leave start= out "
+                "to go on with it, or give a new run="
+            )
+        return {task: [k for owner, k in stored if owner == task] for task in tasks}
+
+    def _new_best(self, place: int) -> None:
+        self.publish(final=False)
+        standing = self.studies[place].standing
+        assert standing.champion is not None
+        trial, label = standing.champion.trial, standing.workload.label
+        known = self.conditions.profiles.get(label)
+        if not (self.rewriting and self._can_profile and self.lab.device.timed) or (
+            known and known.source_hash == trial.source_hash
+        ):
+            return
+        self.observer.doing("reading the leader's hardware counters")
+        try:
+            lines = hardware_counters(self.lab, standing.champion.exported, standing.workload)
+        except Rejection as failure:
+            self.observer.note(f"no hardware counters: {failure}")
+            lines = []
+        self._can_profile = bool(lines)
+        if lines:
+            self.conditions.profiles[label] = Profile(trial.number, trial.source_hash, lines)
+            self.folder.keep_conditions(self.conditions)

@@ -1,0 +1,54 @@
+"""One kernel from outside the run: tuned like a model's rewrite, and always fully judged."""
+
+import dataclasses
+from dataclasses import dataclass
+
+from autoresearch.rewrite import Proposal, Rewrite
+from autoresearch.search.budget import Meter
+from autoresearch.search.population import Member
+from autoresearch.search.session import Result, Session
+from autoresearch.search.study import Study
+
+
+@dataclass(frozen=True)
+class Receipt:
+    rewrite: Rewrite
+    member: Member | None
+    """Its own, or that of the kernel that it duplicates."""
+    study: Study
+    result: Result | None
+    """None if nothing reached the device, so that the run's result stands as it was."""
+
+
+def submit_kernel(session: Session, proposal: Proposal, source: str | None) -> Receipt:
+    meter = Meter(session.plan.budget, session.folder, with_model=True)
+    with session.opened(meter):
+        session.begin(rewriting=True)
+        study = session.studies[0]
+        if source is not None and (parent := study.population.nearest(source)):
+            proposal = dataclasses.replace(proposal, parent=parent.source_hash)
+        rewrite, member = study.adopt(proposal, source)
+        # A duplicate still has work to do if its twin's was cut short.
+        unjudged = member and (member in study.ladder.climbing or _unverified(member))
+        if member is None or not unjudged:
+            return Receipt(rewrite, member, study, None)
+        study.propose(max(1, meter.trials_left), spare=False)
+        session.measure_baseline(study)
+        study.restore(sustained=True)
+        while study.building:
+            study.step(patience_s=1.0)
+            if meter.seconds_left <= 0 or meter.trials_left <= 0:
+                if member.tried or member not in study.ladder.climbing:
+                    break
+                study.ladder.climbing[:] = [member]
+            study.propose(max(1, meter.trials_left), spare=False)
+        study.abandon_builds()
+        if _unverified(member):
+            study.examine(member, sustained=True)
+        study.finish()
+        session.warn_of_rivals()
+    return Receipt(rewrite, member, study, session.publish(final=True))
+
+
+def _unverified(member: Member) -> bool:
+    return member.works and not member.verified

@@ -1,0 +1,28 @@
+"""Whole files of a run's folder."""
+
+from pathlib import Path
+from typing import TypeVar
+
+import msgspec
+
+from autoresearch.errors import UsageError
+
+T = TypeVar("T")
+
+
+def replace_file(path: Path, content: bytes) -> None:
+    """Replace a file whole, or not at all."""
+    path.parent.mkdir(exist_ok=True)
+    draft = path.with_name(f".{path.name}.draft")
+    try:
+        draft.write_bytes(content)
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def read_json(path: Path, kind: type[T]) -> T:
+    try:
+        return msgspec.json.decode(path.read_bytes(), type=kind)
+    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+        raise UsageError(f"{path} is damaged ({error}): restore it") from None

@@ -1,0 +1,3 @@
+defaults: [default, _self_]
+
+model: anthropic/claude-sonnet-5-5 # Reads ANTHROPIC_API_KEY.

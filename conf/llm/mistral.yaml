@@ -1,0 +1,3 @@
+defaults: [default, _self_]
+
+model: mistral/mistral-large-latest # Reads MISTRAL_API_KEY.

@@ -1,0 +1,3 @@
+defaults: [default, _self_]
+
+model: openai/gpt-6.2-sol # Reads OPENAI_API_KEY.
