@@ -3,9 +3,9 @@
 import shlex
 from typing import Any
 
-from autoresearch.cli import config, resume
+from autoresearch.cli import answers, config, resume
 from autoresearch.cli.arguments import Arguments
-from autoresearch.cli.display import Display, print_json
+from autoresearch.cli.display import Display
 from autoresearch.cli.launch import launch
 from autoresearch.errors import UsageError
 from autoresearch.research.evidence import Evidence
@@ -33,13 +33,7 @@ def brief(arguments: Arguments) -> int:
         leader = _leader(population)
         text = Templates(settings.llm.templates).brief(evidence, leader, where)
         if arguments.json:
-            state = evidence.state(leader)
-            state["leader"] = state.pop("parent")
-            print_json(
-                {"workload": workload.label, "backend": settings.backend.name}
-                | state
-                | {"text": text}
-            )
+            answers.print_json(answers.of_brief(evidence, leader, text))
         else:
             Display().say(text.rstrip())
 

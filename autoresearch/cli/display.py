@@ -1,12 +1,10 @@
 """The terminal: a live panel when there is one, and plain lines when piped."""
 
-import json
 import os
 import time
 from types import TracebackType
 from typing import Self
 
-import msgspec
 from rich.console import Console
 from rich.live import Live
 from rich.progress_bar import ProgressBar
@@ -31,10 +29,6 @@ class _Console(Console):
     def on_broken_pipe(self) -> None:
         """A run goes on when its reader leaves, since its results are in its folder."""
         os.dup2(os.open(os.devnull, os.O_WRONLY), self.file.fileno())
-
-
-def print_json(value: object) -> None:
-    print(json.dumps(msgspec.to_builtins(value, str_keys=True), indent=2))
 
 
 class Display(Observer):

@@ -5,23 +5,21 @@ import functools
 from pathlib import Path
 from typing import Any
 
-from autoresearch.cli import config, resume
+from autoresearch.cli import answers, config, resume
 from autoresearch.cli.arguments import Arguments
-from autoresearch.cli.display import Display, print_json
+from autoresearch.cli.display import Display
 from autoresearch.cli.job import plan_for
 from autoresearch.cli.kernel_file import require_own_backend
 from autoresearch.cli.launch import launch
 from autoresearch.errors import Rejection, UsageError
 from autoresearch.kernel import read_source
-from autoresearch.report import wording
 from autoresearch.report.publish import publish
-from autoresearch.report.summary import best_file
 from autoresearch.research.evidence import Evidence
 from autoresearch.research.prompts import Templates
 from autoresearch.research.replies import LONGEST_HYPOTHESIS, clipped
 from autoresearch.rewrite import Flaw, Proposal
 from autoresearch.search.session import Session
-from autoresearch.search.submission import Receipt, submit_kernel
+from autoresearch.search.submission import submit_kernel
 from autoresearch.settings import Budget
 from autoresearch.store.folder import holds_run, open_run
 from autoresearch.trial import Status
@@ -52,20 +50,19 @@ def submit(arguments: Arguments) -> int:
             evidence = Evidence(
                 plan.backend, settings.task, plan.search, session.conditions, population, folder
             )
-        answer = _answer(receipt, evidence, path)
-        correct.append(answer["status"] == Status.OK)
+        answer = answers.of_submission(evidence, receipt)
+        correct.append(answer["status"] is Status.OK)
         if arguments.json:
-            print_json(answer)
+            answers.print_json(answer)
             return
         display.say(f"\n{file} is {answer['name']}: {answer['decision']}", "bold")
-        if receipt.rewrite.flaw and (receipt.member is None or not receipt.rewrite.source_hash):
+        if not receipt.rewrite.source_hash:
             display.say(receipt.rewrite.message)
         if receipt.member:
             display.say(templates.evidence(evidence, receipt.member).rstrip())
-        if best := answer["best"]:
-            display.say(
-                f"\nThe best so far is {best['name']}, in {best['file']}\n{best['verdict']}"
-            )
+        if best := evidence.state(None)["best"]:
+            display.say(f"\nThe best so far is {best['name']}, in {answer['best']['file']}")
+            display.say(best["verdict"], "bold")
 
     launch(job, arguments.flags, resume.with_stored_choices(path, arguments))
     return 0 if all(correct) else 1
@@ -78,21 +75,3 @@ def _read(file: Path, note: str) -> tuple[Proposal, str | None]:
         return proposal, read_source(file)
     except Rejection as failure:
         return dataclasses.replace(proposal, flaw=Flaw.REFUSED, message=failure.message), None
-
-
-def _answer(receipt: Receipt, evidence: Evidence, path: Path) -> dict[str, Any]:
-    rewrite, member, population = receipt.rewrite, receipt.member, evidence.population
-    failure = member and member.failure
-    status = Status.OK if member and member.works else failure.status if failure else Status.REFUSED
-    leads = member and population.kept and population.kept[-1][0].source_hash == member.source_hash
-    decision = "rejected" if status is not Status.OK else "kept" if leads else "reverted"
-    best = evidence.state(None, memory=0)["best"]
-    kernel = member and {k: v for k, v in evidence.kernel(member).items() if k != "source"}
-    return {
-        "name": rewrite.name,
-        "decision": "duplicate" if member and not rewrite.source_hash else decision,
-        "status": status,
-        "message": wording.rewrite_fate(rewrite, population),
-        "kernel": kernel,
-        "best": best and best | {"file": str(path / best_file(0))},
-    }

@@ -58,11 +58,7 @@ class Evidence:
         if self.population.kept:
             trial, verdict = self.population.kept[-1]
             measured = verdict.findings and verdict.findings.measurement
-            best = {
-                "name": trial.kernel,
-                "verdict": wording.verdict(measured or None),
-                "measurement": measured,
-            }
+            best = {"name": trial.kernel, "verdict": wording.verdict(measured or None)}
         return {
             "roofline": self._roofline(),
             "best": best,

@@ -6,7 +6,7 @@ All of it follows from the run's journals, so a resume and `brief` see what the 
 import heapq
 import random
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from autoresearch.kernel import Kernel
 from autoresearch.rewrite import Rewrite
@@ -118,13 +118,17 @@ class Population:
         if verdict.decision == "rejected":
             member.rejection = Failure(verdict.status, verdict.message, trial.params)
             member.verified = None if member.verified == trial else member.verified
-            member.best = member.verified if member.best == trial else member.best
+            if member.best and member.best.number == trial.number:
+                member.best = member.verified
             self.kept = [pair for pair in self.kept if pair[0] != trial]
             return
         member.verified, member.best = trial, member.best or trial
         self._archive.setdefault(member)
         if verdict.decision == "kept":
             self.kept.append((trial, verdict))
+        if measured := verdict.findings and verdict.findings.measurement:
+            # Better than any of its short timings, of which the best is a lucky one.
+            member.best = replace(trial, time_us=measured.time_us, speedup=measured.speedup.ratio)
 
     def twin(self, source_hash: str, fingerprint: str | None) -> Member | None:
         return self.members.get(source_hash) or self._fingerprints.get(fingerprint or "")
