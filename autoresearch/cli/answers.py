@@ -4,6 +4,7 @@ import dataclasses
 import json
 from typing import Any
 
+from autoresearch.cli.display import Display
 from autoresearch.report import wording
 from autoresearch.report.summary import best_file
 from autoresearch.research.evidence import Evidence
@@ -13,7 +14,7 @@ from autoresearch.trial import Status
 
 
 def print_json(answer: dict[str, Any]) -> None:
-    print(json.dumps(answer, indent=2))
+    Display().say(json.dumps(answer, indent=2))
 
 
 def of_brief(evidence: Evidence, leader: Member | None, text: str) -> dict[str, Any]:
