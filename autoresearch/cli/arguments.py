@@ -71,7 +71,8 @@ def parse(words: list[str]) -> Arguments:
         elif equals:
             refuse_secrets(key.lstrip("+"), value)
             value = value.strip().lower() if key in ("task", "backend", "llm") else value.strip()
-            parsed.overrides.append(f"{key}={value}")
+            free_form = "++" * key.startswith("llm.extra.")  # Hydra would want to know the key.
+            parsed.overrides.append(f"{free_form}{key}={value}")
         elif parsed.command == "search" and word.lower() in _LITERAL:
             parsed.command = word.lower()
         else:

@@ -127,6 +127,7 @@ class Model:
             return self._answer(response, prompt)
         except Exception as error:  # litellm raises its own, openai's, httpx's and plain ones.
             message = re.sub(r"litellm\.\w+: ", "", self._without_secrets(str(error)))
+            message = message.partition("Traceback (most")[0]
             return NoAnswer(_trouble(error), clipped(message, 300), _retry_after(error))
 
     def _answer(self, response: Any, prompt: Prompt) -> Answer:

@@ -1,6 +1,7 @@
 import ctypes
 import functools
 import os
+import pathlib
 import platform
 import shlex
 import subprocess
@@ -13,8 +14,11 @@ def build_c(source: str, defines: dict[str, object], path: str) -> None:
     native = "-march=native" if platform.machine() in ("x86_64", "AMD64") else "-mcpu=native"
     macros = [f"-D{name}={int(v) if isinstance(v, bool) else v}" for name, v in defines.items()]
     flags = ["-O3", native, "-ffp-contract=fast", "-fno-math-errno", "-shared", "-fPIC", *macros]
-    command = [*shlex.split(os.environ.get("CC") or "cc"), *flags, "-o", path, "-xc", "-", "-lm"]
-    built = subprocess.run(command, input=source.encode(), capture_output=True, check=False)
+    flags += ["-Werror=implicit-function-declaration", "-o", path]
+    command = [*shlex.split(os.environ.get("CC") or "cc"), *flags, "kernel.c", "-lm"]
+    with tempfile.TemporaryDirectory() as folder:  # From a file, errors quote their lines.
+        pathlib.Path(folder, "kernel.c").write_text(source, encoding="utf-8")
+        built = subprocess.run(command, cwd=folder, capture_output=True, check=False)
     if built.returncode:
         raise RuntimeError(f"the C compiler failed:\n{built.stderr.decode(errors='replace')}")
 
