@@ -11,7 +11,10 @@ from autoresearch.errors import UsageError, unknown
 AUTO = "auto"
 _ABSURD = 1e9
 _SECRET_NAME = re.compile(r"(key|token|secret|password|credentials?|authorization)$", re.IGNORECASE)
-_SECRET_IN_URL = re.compile(r"//[^/]*@|[?&][\w-]*(key|token|secret|sig)=", re.IGNORECASE)
+# In an address, or in a dict that is still the text of an override.
+_SECRET_INSIDE = re.compile(
+    r"//[^/]*@|[?&{,] *[\w-]*(key|token|secret|authorization) *[=:]", re.IGNORECASE
+)
 
 
 @dataclass(frozen=True)
@@ -125,7 +128,7 @@ def refuse_secrets(key: str, value: object) -> None:
     if isinstance(value, dict | list):
         for name, inner in value.items() if isinstance(value, dict) else enumerate(value):
             refuse_secrets(f"{key}.{name}", inner)
-    elif isinstance(value, str) and (_SECRET_NAME.search(key) or _SECRET_IN_URL.search(value)):
+    elif isinstance(value, str) and (_SECRET_NAME.search(key) or _SECRET_INSIDE.search(value)):
         raise UsageError(
             f"{key} would store a key with the run: put it in the provider's environment "
             "variable, or in one that llm.api_key_env names"

@@ -32,8 +32,12 @@ def summary(folder):
     return json.loads((folder / "summary.json").read_text())
 
 
+def records(journal):
+    return [json.loads(line) for line in journal.read_text().split("\n")[:-1]]
+
+
 def trials(folder):
-    return [json.loads(line) for line in (folder / "trials.jsonl").read_text().splitlines()]
+    return records(folder / "trials.jsonl")
 
 
 def wait_until(condition, seconds=120):

@@ -69,9 +69,10 @@ def parse(words: list[str]) -> Arguments:
         elif key.lstrip("+") in ("hydra.mode", "hydra.run.dir", "hydra.sweep.dir"):
             raise UsageError(f"{key} is not used here: give -m to sweep, and run= for the folder")
         elif equals:
-            refuse_secrets(key.lstrip("+"), value)
+            if key.lstrip("+").startswith("llm."):
+                refuse_secrets(key.lstrip("+"), value)
             value = value.strip().lower() if key in ("task", "backend", "llm") else value.strip()
-            free_form = "++" * key.startswith("llm.extra.")  # Hydra would want to know the key.
+            free_form = "++" * key.startswith("llm.extra")  # Hydra would want to know the key.
             parsed.overrides.append(f"{free_form}{key}={value}")
         elif parsed.command == "search" and word.lower() in _LITERAL:
             parsed.command = word.lower()

@@ -111,16 +111,21 @@ class Display(Observer):
         self._live.update(panel)
         if not self._console.is_terminal and time.monotonic() > self._next_plain:
             self._next_plain = time.monotonic() + _PLAIN_INTERVAL_S
-            self.say(f"[{spent:4.0%}] {status}")
+            self.say(f"{spent:.0%} of the budget; {status}" if spent else status)
 
     def verdict(self, verdict: Verdict, standing: Standing) -> None:
-        text = verdict.message
+        trial = next(t for t in reversed(standing.trials) if t.number == verdict.trial)
+        again = [kept.number for kept, _ in standing.population.kept[-2:]] == [trial.number] * 2
+        decision = "measured again" if again and verdict.findings else verdict.decision
+        style = {"kept": "green", "reverted": "dim", "rejected": "red"}[verdict.decision]
+        line = f"trial {trial.number} {decision} ({trial.kernel}): {verdict.message}"
+        self.say(line.removesuffix(": "), style)
         if verdict.findings:
-            text = wording.verdict(verdict.findings.measurement)
+            self.say(
+                f"  against the baseline: {wording.verdict(verdict.findings.measurement)}", style
+            )
         elif verdict.decision == "rejected":
             self._leaders.pop(standing.workload.label, None)
-        style = {"kept": "green", "reverted": "dim", "rejected": "red"}[verdict.decision]
-        self.say(f"trial {verdict.trial} {verdict.decision}: {text}", style)
 
     def conclusion(self, title: str, verdict: str, lines: list[tuple[str, str]]) -> None:
         self.say(f"\n{title}")

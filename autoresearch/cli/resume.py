@@ -14,6 +14,8 @@ from autoresearch.store.folder import CONFIG, holds_run
 
 CHANGEABLE = ("budget", "llm", "search")
 _CHOSEN = ("task", "backend")
+# Kept from another model, a price of zero would make a dear one free.
+_FACTS_OF_A_MODEL = ("input_price", "output_price", "context_tokens")
 
 
 def to_store(values: dict[str, Any], settings: config.Settings) -> str:
@@ -82,14 +84,18 @@ def resumed(folder: Path, composed: dict[str, Any], overrides: list[str]) -> dic
     for group, keys in stored.items():
         if isinstance(keys, dict) and isinstance(composed.get(group), dict):
             values[group] = composed[group] | keys
-    before = config.build(values)
+    unchanged, before = dict(values), config.build(values)
     for override in overrides:
         group, key, *_ = f"{key_of(override).lstrip('+~')}.".split(".")
         if group not in composed or (group in _CHOSEN and not key):
             continue
         values[group] = values[group] | {key: composed[group].get(key)} if key else composed[group]
-        changed = getattr(config.build(values), group) != getattr(before, group)
-        if changed and group not in CHANGEABLE:
+        if group == "llm" and key == "model" and values["llm"][key] != before.llm.model:
+            values["llm"] |= {name: composed["llm"][name] for name in _FACTS_OF_A_MODEL}
+        if group in CHANGEABLE:
+            continue
+        alone = unchanged | {group: values[group]}
+        if getattr(config.build(alone), group) != getattr(before, group):
             was = stored.get(group, {}).get(key) if key else stored.get(group)
             raise UsageError(
                 f"{folder} was run with {key_of(override)}={was}, and only budget, llm and "

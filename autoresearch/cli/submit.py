@@ -62,7 +62,7 @@ def submit(arguments: Arguments) -> int:
             display.say(templates.evidence(evidence, receipt.member).rstrip())
         if best := evidence.state(None)["best"]:
             display.say(f"\nThe best so far is {best['name']}, in {answer['best']['file']}")
-            display.say(best["verdict"], "bold")
+            display.say(f"Against the baseline: {best['verdict']}", "bold")
 
     launch(job, arguments.flags, resume.with_stored_choices(path, arguments))
     return 0 if all(correct) else 1

@@ -63,7 +63,7 @@ def fate(member: Member) -> str:
         return "not tried yet"
     check = "passed the full check" if member.verified else "quick check only"
     speed = f"{member.best.speedup:.3f}× the baseline" if member.best.speedup else "untimed"
-    return f"{speed} at best in {member.tried} trial{'s' * (member.tried != 1)}; {check}"
+    return f"{speed} after {member.tried} trial{'s' * (member.tried != 1)}; {check}"
 
 
 def rewrite_fate(rewrite: Rewrite, population: Population) -> str:

@@ -9,6 +9,7 @@ from typing import Any
 
 from autoresearch import catalogue
 from autoresearch.backend import Backend
+from autoresearch.judge.comparator import OVERALL_FLOOR, WORST_FLOOR
 from autoresearch.judge.screen import STANDARD_IMPORTS
 from autoresearch.report import wording
 from autoresearch.research.replies import clipped
@@ -49,7 +50,8 @@ class Evidence:
             "backend": self.backend.name,
             "imports": self.backend.allowed_imports + STANDARD_IMPORTS,
             "guide": catalogue.guide(self.backend),
-            "device": {key: getattr(device, key) for key in ("name", "traits", "versions", "note")},
+            "device": device,
+            "tolerance": {"worst": WORST_FLOOR, "overall": OVERALL_FLOOR},
             "search": self.search,
         }
 
@@ -58,7 +60,11 @@ class Evidence:
         if self.population.kept:
             trial, verdict = self.population.kept[-1]
             measured = verdict.findings and verdict.findings.measurement
-            best = {"name": trial.kernel, "verdict": wording.verdict(measured or None)}
+            text = wording.verdict(measured or None)
+            if measured:
+                times = map(wording.duration, (measured.time_us, measured.baseline_us))
+                text += "; timed in turn, {} against {}".format(*times)
+            best = {"name": trial.kernel, "verdict": text}
         return {
             "roofline": self._roofline(),
             "best": best,

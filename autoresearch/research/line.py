@@ -12,7 +12,7 @@ from autoresearch.research.prompts import Prompt
 from autoresearch.rewrite import Cost, Request
 from autoresearch.store.transcript import Transcript
 
-_LONGEST_PAUSE_S, _LONGEST_ASKED_PAUSE_S = 300.0, 3600.0
+_FIRST_PAUSE_S, _LONGEST_PAUSE_S, _LONGEST_ASKED_PAUSE_S = 2.0, 300.0, 3600.0
 _SHORTEST_USEFUL_REPLY = 1024
 _USELESS_BEFORE_PAUSING = 10
 
@@ -67,7 +67,7 @@ class Line:
     def failed(self, retry_after_s: float) -> float:
         """Returns the seconds until the next try."""
         self._failures += 1
-        return self._pause(self._failures, min(retry_after_s, _LONGEST_ASKED_PAUSE_S))
+        return self._pause(self._failures - 1, min(retry_after_s, _LONGEST_ASKED_PAUSE_S))
 
     def rate(self, *, useful: bool) -> bool:
         """Returns whether so many replies in a row were useless that it now pauses."""
@@ -82,7 +82,8 @@ class Line:
             self._closed = True
 
     def _pause(self, doublings: int, least_s: float) -> float:
-        usual = min(_LONGEST_PAUSE_S, 2.0 ** min(doublings, 20)) * random.uniform(0.5, 1)
+        usual = min(_LONGEST_PAUSE_S, _FIRST_PAUSE_S * 2 ** min(doublings, 20))
+        usual *= random.uniform(0.5, 1)
         self._not_before = max(self._not_before, time.monotonic() + max(usual, least_s))
         return self._not_before - time.monotonic()
 

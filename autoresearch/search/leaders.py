@@ -59,6 +59,14 @@ class Leaders:
                 return
             self._standing.champion = None
 
+    def reinstate(self) -> None:
+        """Take the best so far on its stored figures. A duel with it is timed afresh anyway."""
+        for trial, verdict in self._standing.population.kept[-1:]:
+            assert verdict.findings is not None
+            self._standing.champion = Champion(
+                trial, self._exported(trial).kernel, verdict.findings
+            )
+
     def challenges(self, trial: Trial) -> bool:
         """Whether an unexamined trial seems to beat the best so far."""
         if trial.status is not Status.OK or trial.number in self._decided:
@@ -107,6 +115,10 @@ class Leaders:
     def _candidate(self, trial: Trial) -> Candidate:
         return Candidate(self._folder.kernel(trial.kernel, trial.source_hash), trial.params)
 
+    def _exported(self, trial: Trial) -> Candidate:
+        lab = self._examiner.lab
+        return standalone(self._candidate(trial), self._standing.workload, lab.backend, lab.device)
+
     def _retime(self, trial: Trial) -> bool:
         try:
             speedup = self._examiner.retime(self._candidate(trial), self._standing.workload)
@@ -118,11 +130,11 @@ class Leaders:
 
     def _examine(self, trial: Trial, champion: Champion | None, *, sustained: bool) -> bool:
         """Returns whether it is correct. It is kept if it also beats `champion`."""
-        lab, workload = self._examiner.lab, self._standing.workload
         try:
-            exported = standalone(self._candidate(trial), workload, lab.backend, lab.device)
-            with self._examiner.full(exported, workload) as examination:
-                if champion and (message := self._why_not_better(examination, champion)):
+            exported = self._exported(trial)
+            with self._examiner.full(exported, self._standing.workload) as examination:
+                better, message = self._duel(examination, champion) if champion else (True, "")
+                if not better:
                     elapsed = self._meter.elapsed_s
                     self._decide(trial, Verdict(trial.number, "reverted", elapsed, message=message))
                     return True
@@ -131,19 +143,20 @@ class Leaders:
             self._reject(trial, failure)
             return False
         self._standing.champion = Champion(trial, exported.kernel, findings)
-        self._decide(trial, Verdict(trial.number, "kept", self._meter.elapsed_s, findings=findings))
+        elapsed = self._meter.elapsed_s
+        self._decide(trial, Verdict(trial.number, "kept", elapsed, Status.OK, message, findings))
         return True
 
-    def _why_not_better(self, examination: Examination, champion: Champion) -> str | None:
+    def _duel(self, examination: Examination, champion: Champion) -> tuple[bool, str]:
+        """Whether the challenger takes the champion's place, and why."""
         holder = f"trial {champion.trial.number}"
         if not self._examiner.lab.device.timed:
-            return f"correct, but nothing is timed here, so {holder} stays"
-        gain = examination.against(self._candidate(champion.trial))
-        if gain is None or gain.verdict == "faster":
-            return None
-        reason = "slower" if gain.verdict == "slower" else "no gain beyond the noise"
-        interval = f"({gain.low:.3f} to {gain.high:.3f})"
-        return f"{gain.ratio:.3f}× {interval} the speed of {holder}: {reason}"
+            return False, f"correct, but nothing is timed here, so {holder} stays"
+        if (gain := examination.against(self._candidate(champion.trial))) is None:
+            return True, f"{holder} now fails"
+        text = f"{gain.ratio:.3f}× ({gain.low:.3f} to {gain.high:.3f}) the speed of {holder}"
+        doubt = ": no gain beyond the noise" if gain.verdict == "tie" else ""
+        return gain.verdict == "faster", text + doubt
 
     def _reject(self, trial: Trial, failure: Rejection) -> None:
         elapsed = self._meter.elapsed_s

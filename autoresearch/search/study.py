@@ -29,6 +29,8 @@ from autoresearch.trial import Resources, Trial, Verdict
 _TUNING_PER_PROMOTION = 6
 _FIRST_PROMOTION_S = 10.0
 _CLOSING_ATTEMPTS = 3
+# The full check of a slower kernel takes long, and a model's first reply usually makes it moot.
+_WORTH_KEEPING_EARLY = 0.1
 # A resume looks this far back for rewrites whose tuning was cut short.
 _RESUMED_REWRITES = 16
 
@@ -64,6 +66,7 @@ class Study:
         self._leaders = Leaders(examiner, self.standing, folder, meter, self._record)
         self._next_promotion = _FIRST_PROMOTION_S
         self._may_promote = True
+        self._final = False
         self._bar = max((member.speedup for member in self.population.fastest()), default=0.0)
 
     def prepare(self, settings: SearchSettings, seed: int, *, rewriting: bool) -> list[str]:
@@ -86,9 +89,14 @@ class Study:
         self.ladder.climbing += [m for m in climbers if self._tuner.is_open(m.source_hash)]
         return excuses
 
-    def restore(self, *, sustained: bool = False) -> None:
+    def restore(self) -> None:
         self._observer.doing("judging the best so far again")
-        self._leaders.restore(sustained=sustained)
+        self._leaders.restore()
+
+    def reinstate(self) -> None:
+        """For a short visit: the best so far is not judged again, and a new best is final."""
+        self._leaders.reinstate()
+        self._final = True
 
     def adopt(self, proposal: Proposal, source: str | None) -> tuple[Rewrite, Member | None]:
         """Record a proposal, and start tuning it if it is a new kernel.
@@ -153,17 +161,19 @@ class Study:
         due = idle or (self.seconds >= self._next_promotion and not self.ladder.climbing)
         if not (due and self._may_promote):
             return False
-        self._may_promote = bool(self._leaders.challengers())
+        least = _WORTH_KEEPING_EARLY if self._rewriting and self._lab.device.timed else 0
+        leading = self._leaders.challengers()[:1]
+        self._may_promote = any((trial.speedup or 0) >= least for trial in leading)
         if self._may_promote:
             with self._promoting():
                 self._leaders.promote()
             self._next_promotion = self.seconds + _TUNING_PER_PROMOTION * self.promotion_s
         return self._may_promote
 
-    def examine(self, member: Member, *, sustained: bool = False) -> None:
+    def examine(self, member: Member) -> None:
         """Put a kernel's best trials through the full tier, however slow they are."""
         with self._promoting():
-            self._leaders.try_kernel(member.source_hash, sustained=sustained)
+            self._leaders.try_kernel(member.source_hash, sustained=self._final)
 
     def abandon_builds(self) -> None:
         for build in self.building:

@@ -32,9 +32,9 @@ def submit_kernel(session: Session, proposal: Proposal, source: str | None) -> R
         unjudged = member and (member in study.ladder.climbing or _unverified(member))
         if member is None or not unjudged:
             return Receipt(rewrite, member, study, None)
+        study.reinstate()
         study.propose(max(1, meter.trials_left), spare=False)
         session.measure_baseline(study)
-        study.restore(sustained=True)
         while study.building:
             study.step(patience_s=1.0)
             if meter.seconds_left <= 0 or meter.trials_left <= 0:
@@ -44,7 +44,7 @@ def submit_kernel(session: Session, proposal: Proposal, source: str | None) -> R
             study.propose(max(1, meter.trials_left), spare=False)
         study.abandon_builds()
         if _unverified(member):
-            study.examine(member, sustained=True)
+            study.examine(member)
         study.finish()
         session.warn_of_rivals()
     return Receipt(rewrite, member, study, session.publish(final=True))
