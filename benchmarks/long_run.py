@@ -97,7 +97,7 @@ def main(folder: Path, trials: int) -> None:
     assert search.returncode == 0
     elapsed = [json.loads(line)["elapsed_s"] for line in journal.read_text().splitlines()]
     print(
-        "| trials | requests | largest prompt, kB | parent, MB | its CPU a trial, ms | a trial, ms |"
+        "| trials | requests | largest prompt, kB | parent, MB | its CPU, ms | trial, ms |"
     )
     for band in range(BANDS):
         low, high = trials * band // BANDS, trials * (band + 1) // BANDS
