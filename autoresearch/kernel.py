@@ -4,6 +4,7 @@ import ast
 import codecs
 import hashlib
 import importlib.util
+import keyword
 import math
 from dataclasses import dataclass
 from pathlib import Path
@@ -161,6 +162,8 @@ def _literal_dict(file: str, name: str, statement: ast.stmt) -> dict[str, Any]:
         label = key.value if isinstance(key, ast.Constant) else None
         if not isinstance(label, str) or not label.isidentifier():
             raise refusal(file, value.lineno, f"each key of {name} must be a name in quotes")
+        if keyword.iskeyword(label):
+            raise refusal(file, value.lineno, f"{label!r} is a Python keyword: rename it in {name}")
         if label in entries:
             raise refusal(file, value.lineno, f"{name} has {label!r} twice")
         try:

@@ -7,14 +7,15 @@ from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from autoresearch.errors import UsageError, unknown
+from autoresearch.keys import refuse_keys
 
 AUTO = "auto"
 _ABSURD = 1e9
-_SECRET_NAME = re.compile(r"(key|token|secret|password|credentials?|authorization)$", re.IGNORECASE)
-# In an address, or in a dict that is still the text of an override.
-_SECRET_INSIDE = re.compile(
-    r"//[^/]*@|[?&{,] *[\w-]*(key|token|secret|authorization) *[=:]", re.IGNORECASE
-)
+# In `llm.extra` these would change what a request costs, unknown to the budget.
+_NOT_EXTRA = ("max_tokens", "max_completion_tokens", "n", "num_retries", "fallbacks", "model")
+OF_A_MODEL = ("input_price", "output_price", "context_tokens")
+OF_A_SERVER = ("api_base", "api_key_env", "extra")
+"""Keys of `llm` that must not pass to another: it would be taken for free, or be sent a key."""
 
 
 @dataclass(frozen=True)
@@ -92,10 +93,12 @@ class ModelSettings(_Group):
     extra: dict[str, Any]
 
     def __post_init__(self) -> None:
-        refuse_secrets("llm", dataclasses.asdict(self))
+        refuse_keys("llm", dataclasses.asdict(self))
         super().__post_init__()
         if (self.input_price is None) != (self.output_price is None):
             raise UsageError("give both llm.input_price and llm.output_price, or neither")
+        for name in self.extra.keys() & _NOT_EXTRA:
+            raise UsageError(f"llm.extra.{name} would get round the budget: see llm.reply_tokens")
         if self.api_base and not re.match(r"https?://\S+$", self.api_base):
             raise UsageError("llm.api_base must be an address that starts with http:// or https://")
         if self.api_key_env and not re.fullmatch(r"[A-Z_][A-Z0-9_]*", self.api_key_env):
@@ -120,16 +123,8 @@ class LlmSettings(ModelSettings):
                 raise unknown("key of a model in llm.model", str(key), shared)
             if not isinstance(entry.get("model"), str) or not entry["model"].strip():
                 raise UsageError("llm.model takes a name such as openai/NAME, or a list of them")
-        return [shared | entry | {"model": entry["model"].strip()} for entry in entries]
-
-
-def refuse_secrets(key: str, value: object) -> None:
-    """The configuration is stored with the run, so it may not hold a key. Never echoes one."""
-    if isinstance(value, dict | list):
-        for name, inner in value.items() if isinstance(value, dict) else enumerate(value):
-            refuse_secrets(f"{key}.{name}", inner)
-    elif isinstance(value, str) and (_SECRET_NAME.search(key) or _SECRET_INSIDE.search(value)):
-        raise UsageError(
-            f"{key} would store a key with the run: put it in the provider's environment "
-            "variable, or in one that llm.api_key_env names"
-        )
+        apart: dict[str, Any] = shared | dict.fromkeys(OF_A_MODEL + OF_A_SERVER) | {"extra": {}}
+        return [
+            (apart if "api_base" in entry else shared) | entry | {"model": entry["model"].strip()}
+            for entry in entries
+        ]

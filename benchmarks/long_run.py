@@ -96,9 +96,7 @@ def main(folder: Path, trials: int) -> None:
             time.sleep(1)
     assert search.returncode == 0
     elapsed = [json.loads(line)["elapsed_s"] for line in journal.read_text().splitlines()]
-    print(
-        "| trials | requests | largest prompt, kB | parent, MB | its CPU, ms | trial, ms |"
-    )
+    print("| trials | requests | largest prompt, kB | parent, MB | its CPU, ms | trial, ms |")
     for band in range(BANDS):
         low, high = trials * band // BANDS, trials * (band + 1) // BANDS
         first, *_, last = inside = [sample for sample in samples if low <= sample[0] < high]

@@ -81,9 +81,13 @@ class Examiner:
         speed = speed_of(candidate)
         measured = Measurement(100 / speed, "the library", 100, _interval(speed), 9, 0.5, 0.8)
         yield SimpleNamespace(
-            against=lambda incumbent: _interval(speed / speed_of(incumbent)),
+            against=lambda incumbent: duel(speed, incumbent),
             measured=lambda sustained: Findings([], None, None, measurement=measured),
         )
+
+
+def duel(speed, incumbent):
+    return _interval(speed / speed_of(incumbent))
 
 
 def _interval(ratio):

@@ -24,6 +24,8 @@ USABLE = {
     "tildes": block(NEW, "~~~"),
     "CRLF": block(NEW).replace("\n", "\r\n"),
     "no fence": NEW,
+    "a fence on the last line": f"```python\n{NEW.rstrip()}```",
+    "a reflection after it": block(NEW) + "<reflection>Good.</reflection>",
     "indented in a list": "".join(f"   {line}\n" for line in block(NEW).splitlines()),
     "snippets around it": block("x = 1\n") + block(NEW) + block("pip list\n", language="sh"),
     "a draft before it": block(DRAFT) + "Better:\n" + block(NEW),
@@ -69,9 +71,10 @@ def test_a_whole_file_in_a_reply_that_was_cut_off_may_be_a_draft():
     assert read_reply(block(NEW) + "But wait", PARENT, cut_off=True).flaw is Flaw.CUT_OFF
 
 
-def test_a_longer_fence_holds_a_shorter_one():
+@pytest.mark.parametrize("fence", ["```", "````"])
+def test_a_docstring_may_hold_a_fence(fence):
     source = f'"""\n```\nexample\n```\n"""\n{NEW}'
-    assert read_reply(block(source, "````"), PARENT, cut_off=False).source == source
+    assert read_reply(block(source, fence), PARENT, cut_off=False).source == source
 
 
 def test_an_edit_keeps_its_backslashes():

@@ -172,7 +172,11 @@ def test_requests_overlap_and_the_tuner_does_not_wait_for_them(monkeypatch):
 def test_several_models_share_a_run():
     with ModelServer(numbered()) as server, ModelServer([GOOD]) as other:
         models = f"[openai/a,{{model:hosted_vllm/b,api_base:'{other.url}'}}]"
-        assert search(server, "budget.replies=6", "llm.extra.temperature=0.25", model=models) == 0
+        assert (
+            search(server, "budget.replies=6", "llm.extra.temperature=0.25", *FREE, model=models)
+            == 0
+        )
+    assert summary(RUN)["llm"]["unpriced_tokens"] == 3300  # The other server is not taken for free.
     assert [(s.body["model"], s.body["temperature"]) for s in server.seen] == [("a", 0.25)] * 3
     assert [seen.body["model"] for seen in other.seen] == ["b"] * 3
 
@@ -184,14 +188,46 @@ def test_outages_back_off_and_lose_no_repair():
         Reply(hang_up=True),
         Reply(GOOD, delay=30),
     ]
-    script = [reply(kernel(1, fault="quick")), *trouble, GOOD]
-    seen = play(script, "budget.replies=2", "llm.timeout_seconds=1.5")
-    assert [request["state"] for request in requests()] == ["answered", *["failed"] * 5, "answered"]
+    script = [reply(kernel(1, fault="quick")), *trouble, reply(kernel(0.7)), GOOD]
+    seen = play(script, "budget.replies=3", "llm.timeout_seconds=1.5")
+    assert [request["state"] for request in requests()] == [
+        "answered",
+        *["failed"] * 5,
+        *["answered"] * 2,
+    ]
     assert seen[2].at - seen[1].at >= 0.5
     assert seen[5].at - seen[4].at >= 0.2
     # What was refused is free. What was sent and never answered may have been paid for.
-    assert [request["cost"]["tokens"] > 0 for request in requests()[1:6]] == [0, 0, 0, 1, 1]
-    assert [rewrite["repairs"] for rewrite in rewrites()] == [0, 1]
+    assert [request["cost"]["tokens"] > 0 for request in requests()[1:6]] == [0, 0, 0, 0, 1]
+    assert [rewrite["repairs"] for rewrite in rewrites()] == [0, 0, 1]
+
+
+def test_a_prompt_that_is_always_refused_is_dropped():
+    source = numbered()
+
+    def filtered(seen):
+        if "kernel to mend" in seen.step:
+            return Reply("filtered", status=400)
+        return source(seen) if len(server.seen) > 1 else reply(kernel(1, fault="quick"))
+
+    with ModelServer(filtered) as server:
+        assert search(server, "budget.replies=5") == 0
+    assert [request["state"] for request in requests()].count("failed") == 2
+
+
+def test_a_repair_survives_a_resume():
+    play([reply(kernel(1, fault="quick"))])
+    assert "kernel to mend" in play([GOOD], "budget.replies=2")[0].step
+
+
+def test_a_champion_that_stumbles_in_a_duel_is_not_replaced_by_a_slow_kernel(monkeypatch):
+    real, stumbles = scripted_judge.duel, [None]
+    play([reply(kernel(2))])
+    monkeypatch.setattr(scripted_judge, "duel", lambda *a: stumbles.pop() if stumbles else real(*a))
+    Path("slow.py").write_text(kernel(0.02))
+    assert main(["submit", f"run={RUN}", "kernel=slow.py", "budget.trials=3"]) == 0
+    assert (summary(RUN)["best"]["speedup"], stumbles) == (2, [])
+    assert "trials: null" in (RUN / "config.yaml").read_text()
 
 
 @pytest.mark.parametrize("status", [400, 401, 403, 404])
@@ -237,14 +273,17 @@ def test_a_key_that_is_revoked_at_night_does_not_lose_the_run():
         (["budget.usd=five"], "plain number"),
         ([f"llm.api_key={KEY}"], "would store a key"),
         ([f"llm.extra={{api_key:{KEY}}}"], "would store a key"),
-        ([f"llm.api_key_env={KEY}"], "name of a variable"),
+        (["llm.api_key_env=sk-pasted"], "name of a variable"),
         ([f"llm.api_base=http://me:{KEY}@127.0.0.1"], "would store a key"),
         (["llm.model=hosted_vllm/x", "llm.templates=nowhere"], "is not a folder"),
+        (["llm.extra.max_completion_tokens=9"], "round the budget"),
+        (["llm.extra.extra_headers.X=${oc.env:WORK_KEY}"], "would store a key"),
         (["replay=nowhere"], "holds no run"),
     ],
 )
 def test_mistakes_need_no_request(words, says, capsys, monkeypatch):
     monkeypatch.setattr(Model, "ask", None)
+    monkeypatch.setenv("WORK_KEY", KEY)
     assert main(["task=softmax", "backend=cpu_c", *words]) == 2
     output = capsys.readouterr()
     assert says in output.err
@@ -322,6 +361,18 @@ def test_a_price_does_not_pass_to_another_model_on_resume():
     assert summary(RUN)["llm"]["usd"] > 0
 
 
+def test_an_address_does_not_pass_to_another_provider_on_resume(capsys):
+    play([GOOD])
+    assert main([f"run={RUN}", "llm.model=anthropic/x"]) == 2
+    assert "needs a key" in capsys.readouterr().err
+
+
+def test_a_leader_too_long_for_the_context_leaves_other_parents():
+    long = kernel(1) + "# Words.\n" * 1500
+    seen = play([reply(long), GOOD], "llm.context_tokens=8192")
+    assert "kernel to improve: start.py" in seen[1].step
+
+
 def test_nothing_is_spent_where_nothing_is_timed(monkeypatch, capsys):
     untimed = dataclasses.replace(scripted_judge.Lab.device, timed=False)
     monkeypatch.setattr(scripted_judge.Lab, "device", untimed)
@@ -362,6 +413,9 @@ def test_templates_can_be_replaced_and_a_models_text_stays_text(capsys):
     assert "{{ 7 * 7 }}" in seen[1].step
     assert "<script>" not in (RUN / "report.html").read_text()
     assert "\x1b" not in capsys.readouterr().out + (RUN / "best.py").read_text()
+    Path("mine/step.md.j2").write_text("{{ parent.best.time_us }}")
+    seen = play([reply(kernel(3, fault="quick")), GOOD], "budget.replies=4")
+    assert "kernel to mend" in seen[1].step
     Path("mine/step.md.j2").write_text("\n{% if %}")
     with ModelServer([GOOD]) as server:
         assert search(server) == 2

@@ -44,7 +44,7 @@ def _in_empty_folder(tmp_path, monkeypatch):
         (CPU + "judge.call_seconds=1e30", "under 1e9"),
         (CPU + "judge.memory_gb=0.01", "a worker has too little memory"),
         (CPU + "hydra.mode=MULTIRUN", "give -m to sweep"),
-        ("-m task=gemm,softmax task.m=8", "not every choice in this sweep has the key task.m"),
+        ("-m task=gemm,softmax task.m=8", "not every choice has the key task.m"),
         (CPU + "seed=x", "whole number"),
         (CPU + "task.layout=lineer", "did you mean 'linear'"),
         (CPU + "task.dtype=float17", "did you mean 'float16'"),

@@ -1,11 +1,12 @@
 """Splits a command line into what is ours and what is Hydra's."""
 
 import os
+import re
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from autoresearch.errors import UsageError, unknown
-from autoresearch.settings import refuse_secrets
+from autoresearch.keys import refuse_keys
 
 # The paths and free text that each command takes. Hydra neither parses nor interpolates them.
 _LITERAL = {
@@ -46,6 +47,23 @@ def key_of(override: str) -> str:
     return override.partition("=")[0]
 
 
+def literal(text: str) -> str:
+    """An override's value that Hydra will neither split nor interpolate."""
+    text = re.sub(r"(\\*)\$\{", r"\1\1\\${", text)
+    return "'" + re.sub(r"(\\*)('|$)", lambda m: 2 * m[1] + ("\\'" if m[2] else ""), text) + "'"
+
+
+def _override(key: str, value: str) -> str:
+    if key.lstrip("+").startswith("llm."):
+        refuse_keys(key.lstrip("+"), value)
+    if key in ("task", "backend"):
+        value = value.lower()
+    elif key == "llm.templates" and value != "null":  # A resume may come from another folder.
+        value = literal(os.path.abspath(os.path.expanduser(value)))
+    free_form = "++" * key.startswith("llm.extra")  # Hydra would want to know the key.
+    return f"{free_form}{key}={value}"
+
+
 def parse(words: list[str]) -> Arguments:
     parsed = Arguments()
     remaining = iter(words)
@@ -69,11 +87,7 @@ def parse(words: list[str]) -> Arguments:
         elif key.lstrip("+") in ("hydra.mode", "hydra.run.dir", "hydra.sweep.dir"):
             raise UsageError(f"{key} is not used here: give -m to sweep, and run= for the folder")
         elif equals:
-            if key.lstrip("+").startswith("llm."):
-                refuse_secrets(key.lstrip("+"), value)
-            value = value.strip().lower() if key in ("task", "backend", "llm") else value.strip()
-            free_form = "++" * key.startswith("llm.extra")  # Hydra would want to know the key.
-            parsed.overrides.append(f"{free_form}{key}={value}")
+            parsed.overrides.append(_override(key, value.strip()))
         elif parsed.command == "search" and word.lower() in _LITERAL:
             parsed.command = word.lower()
         else:

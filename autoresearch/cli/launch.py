@@ -56,12 +56,6 @@ def is_sweep(override: str) -> bool:
         raise _usage_error(error, [override]) from None
 
 
-def literal(text: str) -> str:
-    """An override's value that Hydra will neither split nor interpolate."""
-    text = re.sub(r"(\\*)\$\{", r"\1\1\\${", text)
-    return "'" + re.sub(r"(\\*)('|$)", lambda m: 2 * m[1] + ("\\'" if m[2] else ""), text) + "'"
-
-
 def _usage_error(error: Exception, overrides: list[str]) -> UsageError:
     text = str(error)
     if isinstance(error, MissingConfigException) and error.options and error.missing_cfg_file:
@@ -71,8 +65,11 @@ def _usage_error(error: Exception, overrides: list[str]) -> UsageError:
         return UsageError(f"cannot read {error.override!r}: write key=value, quoting odd values")
     if found := re.search(r"Could not override '(.+?)'", text):
         keys = _keys(found[1].partition(".")[0], overrides)
-        if found[1] in keys:  # In a sweep, then, one of the options is unknown or lacks it.
-            return UsageError(f"not every choice in this sweep has the key {found[1]}: see `list`")
+        if found[1] in keys:  # Then one option of a sweep, or the user's own, lacks it.
+            return UsageError(
+                f"not every choice has the key {found[1]}: see `list`, and begin a YAML file of "
+                "your own with `defaults: [default, _self_]`"
+            )
         return unknown("key", found[1], keys)
     if found := re.search(r"Ambiguous value for argument '(.+?)'", text):
         return UsageError(f"{found[1]} gives several values: add -m to sweep over them")

@@ -10,12 +10,11 @@ import yaml
 from autoresearch.cli import config
 from autoresearch.cli.arguments import Arguments, key_of
 from autoresearch.errors import UsageError
+from autoresearch.settings import OF_A_MODEL, OF_A_SERVER
 from autoresearch.store.folder import CONFIG, holds_run
 
 CHANGEABLE = ("budget", "llm", "search")
 _CHOSEN = ("task", "backend")
-# Kept from another model, a price of zero would make a dear one free.
-_FACTS_OF_A_MODEL = ("input_price", "output_price", "context_tokens")
 
 
 def to_store(values: dict[str, Any], settings: config.Settings) -> str:
@@ -73,6 +72,18 @@ def _require_same_choice(folder: Path, stored: dict[str, Any], group: str, name:
         )
 
 
+def _changed(stored: dict[str, Any], key: str, given: dict[str, Any]) -> dict[str, Any]:
+    """A group's values, with `key` as given."""
+    old, new = stored.get(key), given.get(key)
+    if isinstance(old, dict) and isinstance(new, dict):
+        new = old | new
+    forgotten: tuple[str, ...] = ()
+    if key == "model" and old not in (new, None):
+        same_provider = isinstance(old, str) and old.partition("/")[0] == str(new).partition("/")[0]
+        forgotten = OF_A_MODEL if same_provider else OF_A_MODEL + OF_A_SERVER
+    return stored | {name: given.get(name) for name in forgotten} | {key: new}
+
+
 def resumed(folder: Path, composed: dict[str, Any], overrides: list[str]) -> dict[str, Any]:
     """The configuration to run with: the stored one, if any, changed as the overrides allow."""
     if (stored := stored_config(folder)) is None:
@@ -89,9 +100,7 @@ def resumed(folder: Path, composed: dict[str, Any], overrides: list[str]) -> dic
         group, key, *_ = f"{key_of(override).lstrip('+~')}.".split(".")
         if group not in composed or (group in _CHOSEN and not key):
             continue
-        values[group] = values[group] | {key: composed[group].get(key)} if key else composed[group]
-        if group == "llm" and key == "model" and values["llm"][key] != before.llm.model:
-            values["llm"] |= {name: composed["llm"][name] for name in _FACTS_OF_A_MODEL}
+        values[group] = _changed(values[group], key, composed[group]) if key else composed[group]
         if group in CHANGEABLE:
             continue
         alone = unchanged | {group: values[group]}

@@ -20,7 +20,7 @@ from autoresearch.research.replies import LONGEST_HYPOTHESIS, clipped
 from autoresearch.rewrite import Flaw, Proposal
 from autoresearch.search.session import Session
 from autoresearch.search.submission import submit_kernel
-from autoresearch.settings import Budget
+from autoresearch.settings import AUTO, Budget
 from autoresearch.store.folder import holds_run, open_run
 from autoresearch.trial import Status
 
@@ -33,15 +33,17 @@ def submit(arguments: Arguments) -> int:
     correct: list[bool] = []
 
     def job(values: dict[str, Any], overrides: list[str]) -> None:
-        values = resume.resumed(path, values, overrides)
+        # This command's budget is not stored, and a search's does not turn a submission away.
+        given = config.build(values).budget
+        values = values | {"budget": config.resolved(config.choices("budget")["default"])}
+        values = resume.resumed(path, values, [o for o in overrides if not o.startswith("budget")])
         settings = config.build(values)
         plan = plan_for(values, settings, arguments)
         if not holds_run(path) and not arguments.has("backend") and source is not None:
             require_own_backend(file, settings.backend)
-        # The budget of the search that made the run must not turn submissions away.
-        minutes = plan.budget.minutes if arguments.has("budget.minutes") else None
-        trials = plan.budget.trials if arguments.has("budget.trials") else None
-        plan = dataclasses.replace(plan, budget=Budget(minutes, trials), start=plan.start or ())
+        minutes = None if given.minutes == AUTO else given.minutes
+        budget = Budget(minutes, given.trials)
+        plan = dataclasses.replace(plan, budget=budget, start=plan.start or ())
         templates = Templates(settings.llm.templates)
         with open_run(path) as folder, Display(to_stderr=arguments.json) as display:
             session = Session(plan, folder, display, functools.partial(publish, folder))

@@ -7,10 +7,10 @@ from pathlib import Path
 from typing import Any
 
 from autoresearch.cli import resume
-from autoresearch.cli.arguments import Arguments, key_of
+from autoresearch.cli.arguments import Arguments, key_of, literal
 from autoresearch.cli.display import Display
 from autoresearch.cli.job import has_winners, run_job
-from autoresearch.cli.launch import is_sweep, launch, literal
+from autoresearch.cli.launch import is_sweep, launch
 from autoresearch.errors import UsageError
 from autoresearch.report import wording
 from autoresearch.store.folder import SWEEP, writable_folder

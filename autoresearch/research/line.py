@@ -15,6 +15,8 @@ from autoresearch.store.transcript import Transcript
 _FIRST_PAUSE_S, _LONGEST_PAUSE_S, _LONGEST_ASKED_PAUSE_S = 2.0, 300.0, 3600.0
 _SHORTEST_USEFUL_REPLY = 1024
 _USELESS_BEFORE_PAUSING = 10
+# What a request that got no answer can have cost. One that broke at once did no work.
+_SOONEST_BILL_S, _MOST_TOKENS_PER_S = 1.0, 1000
 
 
 @dataclass(frozen=True)
@@ -33,11 +35,9 @@ class Line:
         self.has_answered = False
         self.given_up = False
         self.latency_s = 0.0
-        self.prompt_tokens = 0
-        """Like the latency, that of the last request."""
         self._transcript = transcript
         self._inbox = inbox
-        self._failures = self._useless = self._longest_reply = 0
+        self.failures = self._useless = self._longest_reply = 0
         self._not_before = 0.0
         self._storing = threading.Lock()
         self._closed = False
@@ -45,7 +45,7 @@ class Line:
     @property
     def ready(self) -> bool:
         """After a failure, one request alone finds out whether the trouble is over."""
-        waiting = time.monotonic() < self._not_before or (self._failures and self.in_flight)
+        waiting = time.monotonic() < self._not_before or (self.failures and self.in_flight)
         return not (self.given_up or waiting)
 
     @property
@@ -61,13 +61,13 @@ class Line:
         threading.Thread(target=self._exchange, args=arguments, daemon=True).start()
 
     def answered(self, answer: Answer, seconds: float) -> None:
-        self.has_answered, self._failures, self.latency_s = True, 0, seconds
+        self.has_answered, self.failures, self.latency_s = True, 0, seconds
         self._longest_reply = max(self._longest_reply, answer.reply_tokens)
 
     def failed(self, retry_after_s: float) -> float:
         """Returns the seconds until the next try."""
-        self._failures += 1
-        return self._pause(self._failures - 1, min(retry_after_s, _LONGEST_ASKED_PAUSE_S))
+        self.failures += 1
+        return self._pause(self.failures - 1, min(retry_after_s, _LONGEST_ASKED_PAUSE_S))
 
     def rate(self, *, useful: bool) -> bool:
         """Returns whether so many replies in a row were useless that it now pauses."""
@@ -95,7 +95,10 @@ class Line:
                 sent, cost=result.cost, state="cut_off" if result.cut_off else "answered"
             )
         else:
-            cost = sent.cost if result.trouble is Trouble.LOST else Cost()
+            cost, seconds = Cost(), time.monotonic() - start
+            if result.trouble is Trouble.LOST and seconds > _SOONEST_BILL_S:
+                written = min(reply_tokens, int(seconds * _MOST_TOKENS_PER_S))
+                cost = self.model.cost(prompt.tokens, written)
             ended = dataclasses.replace(sent, cost=cost, state="failed", message=result.message)
         arrival = Arrival(sent, ended, result, time.monotonic() - start)
         with self._storing:  # Stored at once, so that a reply which was paid for survives a kill.

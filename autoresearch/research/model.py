@@ -13,14 +13,13 @@ from enum import Enum, auto
 from typing import Any
 
 from autoresearch.errors import UsageError
+from autoresearch.keys import without_keys
 from autoresearch.research.prompts import Prompt, estimated_tokens
 from autoresearch.research.replies import clipped
 from autoresearch.rewrite import Cost
 from autoresearch.settings import ModelSettings
 
 _UNKNOWN_CONTEXT = 32768
-_SECRET_VARIABLE = re.compile(r"(KEY|TOKEN|SECRET|PASSWORD)(_ID)?$")
-_SHORTEST_SECRET = 8
 _TOO_LONG = re.compile(r"context.{0,20}(length|size|window|limit)|prompt is too long", re.I)
 # A provider with other ways to sign in is left to say so itself.
 _NEED_A_KEY = ("anthropic", "deepseek", "gemini", "groq", "mistral", "openai", "openrouter", "xai")
@@ -119,15 +118,14 @@ class Model:
             "timeout": self.settings.timeout_seconds,
             "max_retries": 0,
             "stream": False,
-            "n": None,
         }
         address = {"api_base": self.settings.api_base, "api_key": self._key}
         try:
             response = _litellm().completion(**context | address | self.settings.extra | own)
             return self._answer(response, prompt)
         except Exception as error:  # litellm raises its own, openai's, httpx's and plain ones.
-            message = re.sub(r"litellm\.\w+: ", "", self._without_secrets(str(error)))
-            message = message.partition("Traceback (most")[0]
+            message = without_keys(str(error), self.settings.api_key_env)
+            message = re.sub(r"litellm\.\w+: ", "", message).partition("Traceback (most")[0]
             return NoAnswer(_trouble(error), clipped(message, 300), _retry_after(error))
 
     def _answer(self, response: Any, prompt: Prompt) -> Answer:
@@ -144,7 +142,7 @@ class Model:
             reply_tokens = estimated_tokens(text)
             cost = self.cost(prompt.tokens, reply_tokens)
         cut_off = bool(choice) and getattr(choice, "finish_reason", None) == "length"
-        return Answer(self._without_secrets(text), cut_off, cost, reply_tokens)
+        return Answer(without_keys(text, self.settings.api_key_env), cut_off, cost, reply_tokens)
 
     def _find_key(self) -> str | None:
         """None leaves it to litellm to read the provider's variable."""
@@ -168,14 +166,6 @@ class Model:
         names = ("input_cost_per_token", "cache_creation_input_token_cost", "output_cost_per_token")
         plain, caching, output = (self._facts.get(name) or 0.0 for name in names)
         return (max(plain, caching), output) if plain and output else None
-
-    def _without_secrets(self, text: str) -> str:
-        """Servers echo keys in their errors."""
-        for name, value in os.environ.items():
-            is_secret = _SECRET_VARIABLE.search(name) or name == self.settings.api_key_env
-            if is_secret and len(secret := value.strip()) >= _SHORTEST_SECRET:
-                text = text.replace(secret, "[key]")
-        return text
 
 
 def _causes(error: BaseException | None) -> Iterator[BaseException]:

@@ -53,6 +53,8 @@ class Step:
     """Another design, to combine with."""
     previous: Rewrite | None = None
     """The failure that this step is to repair."""
+    setbacks: int = 0
+    """Requests for it that have failed."""
 
     @property
     def repairs(self) -> int:
@@ -126,7 +128,7 @@ class Templates:
 def _own_templates(folder: Path) -> Path:
     shipped = [path.name for path in _SHIPPED.iterdir()]
     if not folder.is_dir():
-        raise UsageError(f"llm.templates={folder} is not a folder")
+        raise UsageError(f"llm.templates={folder} is not a folder: give another, or null")
     found = [path.name for path in folder.iterdir() if not path.name.startswith(".")]
     if not set(found) & set(shipped):
         raise unknown(f"template in {folder}", found[0] if found else "", shipped)

@@ -35,8 +35,10 @@ class Purse:
         budget, fixed = self._budget, self.spent + model.cost(prompt_tokens, 0)
         each = model.cost(0, 1)
         room = {"budget.tokens": (budget.tokens or math.inf) - fixed.tokens}
-        if each.usd or fixed.usd > max(self.spent.usd, budget.dollars):
-            room["budget.usd"] = (budget.dollars - fixed.usd) / (each.usd or 1e-30)
+        if each.usd:
+            room["budget.usd"] = (budget.dollars - fixed.usd) / each.usd
+        elif fixed.usd > max(self.spent.usd, budget.dollars):  # Only its prompts have a price.
+            room["budget.usd"] = -math.inf
         if each.unpriced_tokens:
             room["the limit on tokens of no known price"] = (
                 self._most_unpriced - fixed.unpriced_tokens

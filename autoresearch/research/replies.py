@@ -8,6 +8,7 @@ from autoresearch.rewrite import Flaw
 
 LONGEST_HYPOTHESIS = 400
 _TAGS = "think|thinking|thought|reasoning|reflection|scratchpad"
+_REASONED = re.compile(rf"<({_TAGS})>.*?</\1>", re.DOTALL | re.IGNORECASE)
 # Some chat templates open the tag in the prompt, so that the reply only closes it.
 _REASONING = re.compile(rf"\A.*(?:</(?:{_TAGS})>|\[/THINK\])", re.DOTALL | re.IGNORECASE)
 _OPEN_REASONING = re.compile(rf"\s*(?:<(?:{_TAGS})>|\[THINK\])", re.IGNORECASE)
@@ -38,7 +39,8 @@ class _Unusable(Exception):
 
 def read_reply(reply: str, parent_source: str, *, cut_off: bool) -> Reading:
     text = re.sub(r"\r\n?", "\n", reply).encode(errors="replace").decode()
-    text = _REASONING.sub("", text)
+    text = _REASONING.sub("", _REASONED.sub("", text))
+    text = re.sub(r"(?<=[^\s`])(?=```\s*\Z)", "\n", text)  # A fence at the end of the last line.
     if _OPEN_REASONING.match(text):
         text, cut_off = "", True
     hypothesis = _hypothesis(text)
@@ -89,7 +91,7 @@ def _source(text: str, parent: str) -> str:
     return source
 
 
-def _blocks(text: str) -> list[tuple[int, str]]:
+def _blocks(text: str, *, mind_strings: bool = True) -> list[tuple[int, str]]:
     """Each fenced block, with where it ends."""
     blocks, position = [], 0
     opening, start = "", 0
@@ -98,9 +100,13 @@ def _blocks(text: str) -> list[tuple[int, str]]:
         if fence and not opening:
             opening, start = fence[1], position + len(line) + 1
         elif fence and fence[1].startswith(opening) and not fence[2].strip():
-            blocks.append((position, textwrap.dedent(text[start:position])))
-            opening = ""
+            block = text[start:position]
+            if not (mind_strings and block.count('"""') % 2):
+                blocks.append((position, textwrap.dedent(block)))
+                opening = ""
         position += len(line) + 1
+    if opening and mind_strings:  # An edit or a snippet may hold half a string.
+        return _blocks(text, mind_strings=False)
     if opening and text[start:].strip():
         raise _cut_off()
     return blocks

@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import dataclasses
 import queue
 import random
 import time
@@ -12,7 +13,7 @@ from autoresearch.research.adoption import adopt_reply
 from autoresearch.research.evidence import Evidence
 from autoresearch.research.line import Arrival, Line
 from autoresearch.research.model import Model, NoAnswer, Trouble
-from autoresearch.research.prompts import Move, Step, Templates
+from autoresearch.research.prompts import Move, Prompt, Step, Templates
 from autoresearch.research.purse import Purse
 from autoresearch.rewrite import Request, Rewrite, Usage
 from autoresearch.search.loop import Author
@@ -25,6 +26,7 @@ _MOVES: dict[Move, float] = {"refine": 0.65, "rethink": 0.2, "combine": 0.15}
 # A refusal comes back at once, so this long shows a bad key before the libraries are timed.
 _OPENING_S = 5.0
 _CONTEXT_CUT = 0.7
+_SETBACKS = 1
 
 
 class Researcher(Author):
@@ -45,6 +47,7 @@ class Researcher(Author):
         self._in_flight: dict[int, tuple[Line, Step, int]] = {}
         self._repairs: collections.deque[Step] = collections.deque()
         self._number = 0
+        self._short_of_money = self._under_way = False
         self._reached_before: set[str] = set()
         self._session: Session
 
@@ -69,8 +72,14 @@ class Researcher(Author):
                 if request.number not in adopted:
                     self._adopt(request, self._folder.requests.reply(request))
         self._chance = random.Random(f"{session.plan.seed} {self._number}")
-        for line in list(self._lines):
+        for study in session.studies:  # The last failure may not have had its repair.
+            climbing = [member.rewrite for member in study.ladder.climbing]
+            for rewrite in study.population.rewrites[-1:]:
+                if rewrite not in (*climbing, *study.settled):
+                    self._repair_if_failed(study, rewrite)
+        for line in self._lines:
             self._ask(line)
+        self._under_way = True
         deadline = time.monotonic() + _OPENING_S
         while self._in_flight and (left := deadline - time.monotonic()) > 0:
             self._receive(left)
@@ -102,16 +111,11 @@ class Researcher(Author):
     def _ask(self, line: Line) -> None:
         """Send a request, if it can be paid for and answered in time."""
         model, session = line.model, self._session
-        if session.meter.seconds_left < line.latency_s:
+        if self._short_of_money or session.meter.seconds_left < line.latency_s:
             return
-        if (
-            self._in_flight
-            and self._purse.allowance(model, line.prompt_tokens)[0] < model.reply_tokens
-        ):
-            return  # Those in flight will give back what they do not use.
-        for step in self._steps():
+        for step in self._steps(with_repairs=not line.failures):
             room = model.context_tokens - model.reply_tokens
-            if prompt := self._templates.prompt(self._evidence(step), step, room):
+            if prompt := self._prompt(step, room):
                 break
         else:
             self._give_up(
@@ -120,11 +124,12 @@ class Researcher(Author):
                 "it has more, set llm.context_tokens",
             )
             return
-        line.prompt_tokens = prompt.tokens
         reply_tokens, limit = self._purse.allowance(model, prompt.tokens)
         if reply_tokens < (model.reply_tokens if self._in_flight else line.least_reply_tokens):
-            self._put_back(step)
-            if not self._in_flight:
+            self._repairs.extendleft([step] if step.previous else [])
+            if self._in_flight:  # They will give back what they do not use.
+                self._short_of_money = True
+            else:
                 line.given_up = True
                 if all(each.given_up for each in self._lines):
                     self.ending = f"{limit} is reached"
@@ -144,9 +149,9 @@ class Researcher(Author):
         line.send(request, prompt, reply_tokens)
         session.observer.spending(self._purse.spent)
 
-    def _steps(self) -> Iterator[Step]:
+    def _steps(self, *, with_repairs: bool) -> Iterator[Step]:
         """Repairs, then new ideas, in the order in which to try them for size."""
-        while self._repairs:
+        while with_repairs and self._repairs:
             yield self._repairs.popleft()
         steps = [step for _, step, _ in self._in_flight.values()]
         asked = collections.Counter(step.parent.source_hash for step in steps)
@@ -161,6 +166,18 @@ class Researcher(Author):
             moves = {move: odds for move, odds in _MOVES.items() if others or move != "combine"}
             (move,) = self._chance.choices(list(moves), list(moves.values()))
             yield Step(label, parent, move, others[0] if move == "combine" else None)
+        for smaller in [*study.population.fastest(), *study.population.starts]:
+            yield Step(label, smaller)
+
+    def _prompt(self, step: Step, most_tokens: int) -> Prompt | None:
+        evidence = self._evidence(step)
+        try:
+            return self._templates.prompt(evidence, step, most_tokens)
+        except UsageError as error:
+            if self._settings.templates is None or not self._under_way:
+                raise
+            self._session.warn(f"the shipped templates stand in where yours fail: {error}")
+            return Templates(None).prompt(evidence, step, most_tokens)
 
     def _evidence(self, step: Step) -> Evidence:
         session, study = self._session, self._studies[step.workload]
@@ -176,12 +193,14 @@ class Researcher(Author):
     def _handle(self, arrival: Arrival) -> None:
         line, step, size = self._in_flight.pop(arrival.sent.number)
         line.in_flight -= 1
+        self._short_of_money = False
         self._purse.settle(arrival.sent, arrival.ended)
         self._session.observer.spending(self._purse.spent)
         if isinstance(arrival.result, OSError):
             raise arrival.result
         if isinstance(arrival.result, NoAnswer):
-            self._put_back(step)
+            if step.previous and step.setbacks < _SETBACKS:  # Its prompt may be the cause.
+                self._repairs.append(dataclasses.replace(step, setbacks=step.setbacks + 1))
             self._recover(line, arrival.result, size)
             return
         line.answered(arrival.result, arrival.seconds)
@@ -202,10 +221,6 @@ class Researcher(Author):
         failed = member and (rewrite.flaw or member.failure)
         if member and failed and rewrite.request and rewrite.repairs < self._settings.repairs:
             self._repairs.append(Step(rewrite.workload, member, previous=rewrite))
-
-    def _put_back(self, step: Step) -> None:
-        if step.previous:
-            self._repairs.appendleft(step)
 
     def _recover(self, line: Line, failure: NoAnswer, size: int) -> None:
         model, trouble = line.model, failure.trouble

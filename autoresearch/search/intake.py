@@ -11,6 +11,9 @@ from autoresearch.kernel import Kernel
 from autoresearch.rewrite import Flaw, Proposal
 from autoresearch.search import likeness
 from autoresearch.search.population import Member, Population
+from autoresearch.trial import Status
+
+_MAYBE_THE_MACHINE = (Status.TIMEOUT, Status.OUT_OF_MEMORY, Status.BAD_MEASUREMENT)
 
 
 @dataclass(frozen=True)
@@ -42,8 +45,13 @@ def vet(
         vetted = vetted.flawed(Flaw.REFUSED, failure.message)
     if (twin := population.twin(Kernel.hash_of(source), vetted.fingerprint)) is None:
         return vetted
+    by_chance = twin.failure and twin.failure.status in _MAYBE_THE_MACHINE
+    if by_chance and twin.source_hash != Kernel.hash_of(source):
+        return vetted
     flaw = Flaw.UNCHANGED if twin.source_hash == proposal.parent else Flaw.DUPLICATE
     message = f"but for comments and layout it is {twin.name} again"
     if twin.failure:
         message += f", which failed: {twin.failure.message}"
+    if by_chance:
+        message += ". If the machine was to blame, change a comment to have it tried again"
     return Vetted(proposal, twin=twin).flawed(flaw, message)

@@ -12,7 +12,7 @@ from autoresearch.trial import Status
 _WORTH_TUNING, _WORTH_SPARE_TIME, CLOSE = 0.2, 0.5, 0.85
 # A failure may be the tile size's and not the idea's.
 _PROBES, _UNFIT_PROBES = 3, 12
-_NOT_THE_PARAMETERS = (Status.REFUSED, Status.TIMEOUT)
+_FEWER_PROBES = {Status.REFUSED: 1, Status.TIMEOUT: 2}
 KEPT_TUNABLE = 4
 
 
@@ -26,8 +26,8 @@ class Ladder:
     def owed(self, member: Member) -> int:
         """The trials that it is due in all, on what is known so far."""
         if failure := member.failure:
-            hopeless = member.failed >= _PROBES or member.unfit >= _UNFIT_PROBES
-            if hopeless or member.rejection or failure.status in _NOT_THE_PARAMETERS:
+            probes = _FEWER_PROBES.get(failure.status, _PROBES)
+            if member.rejection or member.failed >= probes or member.unfit >= _UNFIT_PROBES:
                 return 0
         if not member.works:
             return member.tried + 1

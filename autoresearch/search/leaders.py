@@ -2,6 +2,7 @@
 
 import collections
 from collections.abc import Callable
+from typing import Literal
 
 from autoresearch.errors import Rejection
 from autoresearch.export.best import standalone
@@ -128,32 +129,36 @@ class Leaders:
         self._retimed[trial.number] = speedup
         return True
 
-    def _examine(self, trial: Trial, champion: Champion | None, *, sustained: bool) -> bool:
+    def _examine(
+        self, trial: Trial, champion: Champion | None, *, sustained: bool, again: bool = False
+    ) -> bool:
         """Returns whether it is correct. It is kept if it also beats `champion`."""
         try:
             exported = self._exported(trial)
             with self._examiner.full(exported, self._standing.workload) as examination:
                 better, message = self._duel(examination, champion) if champion else (True, "")
-                if not better:
-                    elapsed = self._meter.elapsed_s
-                    self._decide(trial, Verdict(trial.number, "reverted", elapsed, message=message))
-                    return True
-                findings = examination.measured(sustained=sustained)
+                findings = examination.measured(sustained=sustained) if better else None
         except Rejection as failure:
             self._reject(trial, failure)
             return False
-        self._standing.champion = Champion(trial, exported.kernel, findings)
+        if better is None and not again:
+            # The champion failed in the duel. Only the full tier's own word unseats it.
+            self.restore()
+            return self._examine(trial, self._standing.champion, sustained=sustained, again=True)
+        if findings:
+            self._standing.champion = Champion(trial, exported.kernel, findings)
+        decision: Literal["kept", "reverted"] = "kept" if findings else "reverted"
         elapsed = self._meter.elapsed_s
-        self._decide(trial, Verdict(trial.number, "kept", elapsed, Status.OK, message, findings))
+        self._decide(trial, Verdict(trial.number, decision, elapsed, Status.OK, message, findings))
         return True
 
-    def _duel(self, examination: Examination, champion: Champion) -> tuple[bool, str]:
-        """Whether the challenger takes the champion's place, and why."""
+    def _duel(self, examination: Examination, champion: Champion) -> tuple[bool | None, str]:
+        """Whether the challenger is faster, if that could be told, and in words."""
         holder = f"trial {champion.trial.number}"
         if not self._examiner.lab.device.timed:
             return False, f"correct, but nothing is timed here, so {holder} stays"
         if (gain := examination.against(self._candidate(champion.trial))) is None:
-            return True, f"{holder} now fails"
+            return None, f"correct, but {holder} could not be timed against it, and stays"
         text = f"{gain.ratio:.3f}× ({gain.low:.3f} to {gain.high:.3f}) the speed of {holder}"
         doubt = ": no gain beyond the noise" if gain.verdict == "tie" else ""
         return gain.verdict == "faster", text + doubt

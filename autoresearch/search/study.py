@@ -53,6 +53,7 @@ class Study:
         self.seconds = 0.0
         """Spent on this workload's trials by this process."""
         self.promotion_s = 0.0
+        """What it took to judge the best so far, and so may take to judge the winner."""
         self.exhausted = False
         self.building: dict[Future[Resources], Candidate] = {}
         self.ladder: Ladder
@@ -165,9 +166,10 @@ class Study:
         leading = self._leaders.challengers()[:1]
         self._may_promote = any((trial.speedup or 0) >= least for trial in leading)
         if self._may_promote:
+            start = time.monotonic()
             with self._promoting():
                 self._leaders.promote()
-            self._next_promotion = self.seconds + _TUNING_PER_PROMOTION * self.promotion_s
+            self._next_promotion = self.seconds + _TUNING_PER_PROMOTION * (time.monotonic() - start)
         return self._may_promote
 
     def examine(self, member: Member) -> None:
@@ -249,11 +251,12 @@ class Study:
 
     @contextlib.contextmanager
     def _promoting(self) -> Iterator[None]:
-        start = time.monotonic()
+        start, champion = time.monotonic(), self.standing.champion
         self._observer.doing("putting a leader through the full check")
         yield
         self._retire_distrusted()
-        self.promotion_s = time.monotonic() - start
+        if self.standing.champion is not champion:
+            self.promotion_s = time.monotonic() - start
 
     def _retire_distrusted(self) -> None:
         for source_hash in self._leaders.distrusted():

@@ -101,7 +101,7 @@ def _distances(choices: list[Param]) -> NDArray[np.float64]:
     differ = 1 - np.eye(len(choices))
     if len(choices) < 2 or not all(isinstance(choice, int | float) for choice in choices):
         return differ
-    ranks = np.argsort(np.argsort(np.array(choices, float))) / (len(choices) - 1)
+    ranks = np.argsort(np.argsort(np.array(choices, object))) / (len(choices) - 1)
     return np.asarray((differ + np.abs(ranks[:, None] - ranks)) / 2)
 
 
