@@ -1,0 +1,105 @@
+"""RMS normalisation for rows of any length: one pass sums the squares, a second one writes.
+
+A group takes a row, so that the second pass can find it in the cache. A thread asks for `per_step`
+elements at a time, whose loads overlap. Sizes are read at run time, so one compile serves them all.
+"""
+
+import mlx.core as mx
+
+SPACE = {"threads": [512, 256, 1024, 128], "per_step": [8, 4, 16]}
+
+HEADER = """
+#define UNROLL _Pragma("clang loop unroll(full)")
+
+// Moves as a vector, but is aligned only as its elements are: a row may start anywhere.
+template <typename T>
+struct Packed4 {
+    T x, y, z, w;
+};
+
+template <typename T>
+METAL_FUNC float4 load4(const device T* from) {
+    const Packed4<T> four = *((const device Packed4<T>*)from);
+    return float4(float(four.x), float(four.y), float(four.z), float(four.w));
+}
+
+// MLX passes an input of under 8 elements as `constant`.
+template <typename T>
+METAL_FUNC float4 load4(const constant T* from) {
+    return float4(float(from[0]), float(from[1]), float(from[2]), float(from[3]));
+}
+
+// Only `count` elements exist, and zeros stand for the rest.
+template <typename T, typename Pointer>
+METAL_FUNC float4 load_up_to4(Pointer from, int count) {
+    if (count >= 4) return load4<T>(from);
+    float4 values = float4(0.0f);
+    UNROLL for (int i = 0; i < 3; i++) {
+        if (i < count) values[i] = float(from[i]);
+    }
+    return values;
+}
+
+template <typename T>
+METAL_FUNC void store_up_to4(device T* to, int count, float4 values) {
+    if (count >= 4) {
+        const Packed4<T> four = {T(values.x), T(values.y), T(values.z), T(values.w)};
+        *((device Packed4<T>*)to) = four;
+    } else {
+        UNROLL for (int i = 0; i < 3; i++) {
+            if (i < count) to[i] = T(values[i]);
+        }
+    }
+}
+"""
+
+SOURCE = """
+threadgroup float simd_totals[32];
+
+const uint cols = x_shape[1];
+const uint stride = 4 * threads_per_threadgroup.x;
+const uint first = 4 * thread_index_in_threadgroup;
+const size_t start = size_t(threadgroup_position_in_grid.y) * cols;
+const uint lane = thread_index_in_simdgroup;
+const uint simds = threads_per_threadgroup.x / 32;
+
+float squares = 0.0f;
+for (uint col = first; col < cols; col += QUADS * stride) {
+    float4 values[QUADS];
+    UNROLL for (int i = 0; i < QUADS; i++) {
+        const uint at = col + i * stride;
+        values[i] = load_up_to4<T>(x + start + at, int(cols - at));
+    }
+    UNROLL for (int i = 0; i < QUADS; i++) squares += dot(values[i], values[i]);
+}
+
+squares = simd_sum(squares);
+if (lane == 0) simd_totals[simdgroup_index_in_threadgroup] = squares;
+threadgroup_barrier(mem_flags::mem_threadgroup);
+squares = simd_sum(lane < simds ? simd_totals[lane] : 0.0f);
+const float scale = precise::rsqrt(squares / float(cols) + float(eps));
+
+for (uint col = first; col < cols; col += stride) {
+    const int count = int(cols - col);
+    const float4 values = load_up_to4<T>(x + start + col, count);
+    const float4 gains = load_up_to4<T>(weight + col, count);
+    store_up_to4<T>(y + start + col, count, values * scale * gains);
+}
+"""
+
+RMSNORM = mx.fast.metal_kernel(
+    "rmsnorm_streaming", ["x", "weight", "eps"], ["y"], SOURCE, header=HEADER
+)
+
+
+def run(x, weight, eps, *, threads, per_step):
+    rows, cols = x.shape
+    threads = min(threads, 32 * -(-cols // (32 * per_step)))
+    return RMSNORM(
+        inputs=[x, weight, eps],
+        template=[("T", x.dtype), ("QUADS", per_step // 4)],
+        grid=(threads, rows, 1),
+        threadgroup=(threads, 1, 1),
+        output_shapes=[x.shape],
+        output_dtypes=[x.dtype],
+    )[0]
