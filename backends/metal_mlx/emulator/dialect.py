@@ -1,0 +1,147 @@
+"""Turns Metal into C++ that native/metal can compile. No change moves text to another line."""
+
+import re
+from pathlib import Path
+
+from .errors import CannotEmulate
+from .source import KernelText
+
+_COMMENT_OR_STRING = re.compile(r'//(?:\\\n|[^\n])*|/\*.*?\*/|("(?:\\.|[^"\\\n])*")', re.DOTALL)
+_INCLUDE = re.compile(r"^[ \t]*#[ \t]*include[ \t]*<(metal_\w+|simd/\w+\.h|Metal[^>]*)>", re.M)
+_MLX_INCLUDE = re.compile(r'^#include "(mlx/[^"]+)"', re.MULTILINE)
+_ABSENT_HEADERS = re.compile(r"Metal|metal_(tensor|cooperative_tensor|raytracing|mesh)")
+_FLOAT_SUFFIX = re.compile(
+    r"(?<![\w.])((?:\d+\.\d*|\.\d+|\d+(?=[eE]))(?:[eE][-+]?\d+)?)(bf|BF|h|H)\b"
+)
+_ARRAY_PARAMETER = re.compile(
+    r"([(,]\s*(?:const\s+)?(?:constant|device|threadgroup)\s[\w\s:<>]*?[\w>])"
+    r"(\s+\w+)\s*\[[^\[\]\n]*\]((?:\[[^\[\]\n]*\])*)(?=\s*[,)])"
+)
+# `threadgroup`, a type, a name, and then what follows a variable's name but not a function's.
+_THREADGROUP_VARIABLE = re.compile(
+    r"\bthreadgroup(?=(?:\s+[\w:]+(?:\s*<[^;{}]*?>(?:::\w+)*|\([^;{}]*?\))?)+?"
+    r"(?:\s+\w+|\s*\*\s*threadgroup\s+\w+)\s*(?:[\[;,=]|__attribute__))"
+)
+_THREADGROUP_ALIAS = re.compile(r"\b(typedef|using|static)\b")
+METHOD_SPACE = re.compile(r"(\)\s*(?:const\s+)?)(device|threadgroup|constant)(?=\s*[{:;])")
+_METHOD_RANKS = {"device": 1, "threadgroup": 2, "constant": 3}
+MIXED_OPERANDS = r"incompatible operand types \((?!.*\*).*(?:address_space|device|threadgroup)"
+_OPERAND_RANGES = re.compile(r"\{(\d+):(\d+)-(\d+):(\d+)\}" * 2 + f": error: {MIXED_OPERANDS}")
+_SWIZZLE = re.compile(r"(?:\.|->)\s*([xyzw]{2,4}|[rgba]{1,4})\b")
+_USUAL_SWIZZLES = frozenset("r g b a xy yx zw wz xz yw yz xyz yzw xyzw wzyx rgb".split())
+
+
+def _without_comments(text: str) -> str:
+    return _COMMENT_OR_STRING.sub(lambda m: m[1] or re.sub(r"[^\n]", " ", m[0]), text)
+
+
+def _include(match: re.Match[str]) -> str:
+    if _ABSENT_HEADERS.match(match[1]):
+        raise CannotEmulate(f"it does not have <{match[1]}>")
+    return ""
+
+
+def _literal(match: re.Match[str]) -> str:
+    return f"({'half' if match[2] in 'hH' else 'bfloat'}({match[1]}f))"
+
+
+def _threadgroup_variable(match: re.Match[str]) -> str:
+    before = match.string[: match.start()]
+    statement = before[max(map(before.rfind, ";{}")) + 1 :]
+    in_parameters = statement.count("(") > statement.count(")")
+    in_template = statement.rstrip().endswith(("<", ","))
+    if in_parameters or in_template or _THREADGROUP_ALIAS.search(statement):
+        return match[0]
+    return "static threadgroup"
+
+
+def _method_space(match: re.Match[str]) -> str:
+    # C++ cannot overload on the object's address space. Clang prefers the overload with the most
+    # of these attributes, so one of them serves every space.
+    return match[1] + '__attribute__((enable_if(true, "")))' * _METHOD_RANKS[match[2]]
+
+
+def to_cpp(metal: str) -> str:
+    text = _INCLUDE.sub(_include, _without_comments(metal))
+    text = _FLOAT_SUFFIX.sub(_literal, text)
+    text = _ARRAY_PARAMETER.sub(lambda m: f"{m[1]} (*{m[2]}){m[3]}", text)
+    text = _THREADGROUP_VARIABLE.sub(_threadgroup_variable, text)
+    return METHOD_SPACE.sub(_method_space, text)
+
+
+def with_copied_operands(unit: str, diagnostics: str) -> str:
+    """Mends each `c ? a : b` that clang refused because `a` and `b` are in different spaces."""
+    lines = unit.encode().split(b"\n")
+    insertions = set()
+    for found in set(_OPERAND_RANGES.findall(diagnostics)):
+        numbers = list(map(int, found))
+        places = list(zip(numbers[::2], numbers[1::2], strict=True))
+        if places[1] <= places[2]:  # Otherwise both are inside one macro.
+            insertions |= set(zip(places, (b" emu::copied(", b")") * 2, strict=True))
+    for (line, column), text in sorted(insertions, reverse=True):
+        lines[line - 1] = lines[line - 1][: column - 1] + text + lines[line - 1][column - 1 :]
+    return b"\n".join(lines).decode()
+
+
+def swizzles(kernel: KernelText) -> frozenset[str]:
+    """Those that vectors must have. Most kernels get the same set, and so share a preamble."""
+    return _USUAL_SWIZZLES.union(_SWIZZLE.findall(_without_comments(kernel.header + kernel.source)))
+
+
+def _swizzle_definition(name: str) -> str:
+    indices = ", ".join(str("xyzwrgba".index(letter) % 4) for letter in name)
+    return f"EMU_SWIZZLE({name}, {indices})"
+
+
+def preamble(mlx_include: Path, swizzle_names: frozenset[str]) -> str:
+    """Metal's library, and then the headers that MLX puts before every custom kernel."""
+    seen = set()
+
+    def expand(name: str) -> str:
+        if name in seen:
+            return ""
+        seen.add(name)
+        text = (mlx_include / name).read_text(encoding="utf-8").replace("#pragma once", "")
+        return _MLX_INCLUDE.sub(lambda match: expand(match[1]), text)
+
+    return "\n".join(
+        [
+            f"#define EMU_SWIZZLES {' '.join(map(_swizzle_definition, sorted(swizzle_names)))}",
+            '#include "metal/stdlib.h"',
+            '#line 1 "mlx"',
+            to_cpp(expand("mlx/backend/metal/kernels/utils.h")),
+            "",
+        ]
+    )
+
+
+def _entry(kernel: KernelText) -> str:
+    arguments = []
+    for index, parameter in enumerate(kernel.parameters):
+        attribute = f"emu_attributes->{parameter.name}"
+        if parameter.type.endswith("&"):
+            arguments.append(f"*({parameter.type[:-1]}*)emu_addresses[{index}]")
+        elif parameter.is_buffer:
+            arguments.append(f"({parameter.type})emu_addresses[{index}]")
+        elif parameter.type == "uint3":
+            arguments.append(f"uint3({attribute}[0], {attribute}[1], {attribute}[2])")
+        else:
+            arguments.append(attribute)
+    return (
+        'extern "C" [[gnu::visibility("default")]] void emu_entry('
+        "const ulong* emu_addresses, const emu::Attributes* emu_attributes) {\n"
+        f"  {kernel.instance}({', '.join(arguments)});\n}}\n"
+    )
+
+
+def translation_unit(kernel: KernelText) -> str:
+    """The kernel and a C function that calls it. Each part counts its own lines."""
+    # MLX puts nothing between the header and the signature, so a last line of the header that is a
+    # comment or a directive swallows the signature's first.
+    last_line = kernel.header.rpartition("\n")[2]
+    swallows = "//" in last_line or last_line.lstrip().startswith("#")
+    joint = "" if swallows else '\n#line 1 "signature"\n'
+    return to_cpp(
+        f'#line 1 "header"\n{kernel.header}{joint}{kernel.signature}'
+        f'#line 1 "source"\n{kernel.source}\n}}\n#line 1 "launch"\n{_entry(kernel)}'
+    )
