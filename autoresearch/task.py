@@ -125,6 +125,10 @@ class Task(ABC):
         changes: dict[str, Any] = {name: value}
         return dataclasses.replace(self, **changes)
 
+    def variants(self) -> list[Self]:
+        """This workload under other options for which a kernel might be specialised."""
+        return []
+
     def shape(self, operand: Operand) -> tuple[int, ...]:
         return tuple(getattr(self, axis) for axis in operand.axes)
 

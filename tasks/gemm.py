@@ -71,6 +71,9 @@ class Gemm(Task):
         ]
         return [dict(zip(self.size_names, shape, strict=True)) for shape in shapes]
 
+    def variants(self) -> list[Self]:
+        return [self.with_option("layout", other) for other in _LAYOUTS if other != self.layout]
+
     def miniature(self) -> Self:
         m, n = min(self.m, 264), min(self.n, 136)
         return self.resized({"m": m, "n": n, "k": min(self.k, 16411 if m * n < 1024 else 200)})
