@@ -4,12 +4,13 @@ A `Backend` is a small picklable object that the parent holds, and it imports no
 objects that it makes (`Arrays`, `Compiler`, `Runtime`) do, and live only in child processes.
 """
 
+import functools
 import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, ClassVar, Protocol, TypeAlias
+from typing import Any, ClassVar, Protocol, TypeAlias, runtime_checkable
 
 from autoresearch.task import Array, Task
 from autoresearch.trial import Resources, Status
@@ -54,6 +55,16 @@ class Layout:
     address: int
 
 
+@dataclass(frozen=True)
+class Call:
+    """An unwatched call on fixed inputs, to be made any number of times."""
+
+    launch: Callable[[], object]
+    """Does Python's share of the work."""
+    result: Callable[[], object]
+    """Makes the whole call, and returns the engine's arrays."""
+
+
 class Arrays(Protocol):
     """The little that the engine needs from a framework beyond the Array API."""
 
@@ -87,6 +98,12 @@ class Ledger(Protocol):
     def allocate(self, size: int) -> Array:
         """Bytes between guard bands, for an allocation that the kernel makes."""
 
+    def vouch(self, size: int) -> None:
+        """The framework allocates `size` bytes itself, where `allocate` cannot stand in.
+
+        The runtime then answers for their bounds, and for the outputs being new.
+        """
+
     def rewind(self) -> None:
         """The call is about to be made again, and may have the same memory again."""
 
@@ -101,6 +118,14 @@ class Batch(Protocol):
 
     def run(self, repeats: int) -> float:
         """Empty the cache, make the calls, and return the device's seconds for them."""
+
+
+@runtime_checkable
+class LazyBatch(Batch, Protocol):
+    """A batch that a run uses up, as the graphs of a lazy framework are."""
+
+    def stage(self, repeats: int) -> None:
+        """Before each `run`, off the clock: build that many repeats, which share no memory."""
 
 
 class Compiler(Protocol):
@@ -147,6 +172,8 @@ class Backend(ABC):
     """Dotted names inside those that kernels may not use."""
     asynchronous: ClassVar[bool] = True
     """Whether a call returns before its work ends, so that it has a launch cost of its own."""
+    sample_seconds: ClassVar[float] = 0.0
+    """Where starting the device has a cost, the length of sample that hides it."""
 
     @property
     def folder(self) -> Path:
@@ -164,6 +191,14 @@ class Backend(ABC):
     def rivals(self, own_processes: int) -> str | None:
         """A warning if something else is using the device. Called while we leave it idle."""
         return None
+
+    def call(self, run: Run, inputs: Inputs, *, library: bool) -> Call:
+        """For a framework whose arrays are not the engine's, this converts them."""
+        bound = functools.partial(run, *inputs)
+        return Call(bound, bound)
+
+    def self_test(self) -> None:  # noqa: B027 - a backend need not have one
+        """Build and run something, in a contained worker. If it raises, containment is eased."""
 
     @abstractmethod
     def is_present(self) -> bool: ...

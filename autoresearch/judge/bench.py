@@ -10,7 +10,7 @@ import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from autoresearch.backend import Backend, Batch, Inputs, Run
+from autoresearch.backend import Backend, Batch, Inputs, LazyBatch, Run
 from autoresearch.errors import Rejection
 from autoresearch.judge import guards, mailbox
 from autoresearch.judge.guards import POISON, CallLedger, Guarded
@@ -21,7 +21,7 @@ from autoresearch.kernel import Candidate
 from autoresearch.task import Array
 from autoresearch.trial import Status
 
-_LONGEST_BATCH_S = 0.1
+LONGEST_SAMPLE_S = 0.1
 
 
 @dataclass
@@ -42,6 +42,8 @@ class _Entry:
 
 class Bench:
     def __init__(self, backend: Backend, descriptor: int) -> None:
+        self.self_test = backend.self_test
+        self._backend = backend
         self._runtime = backend.runtime()
         self._arrays = self._runtime.arrays
         self._mailbox = Mailbox(descriptor, self._arrays)
@@ -76,21 +78,22 @@ class Bench:
         It aims for `calls`, within a `span` of seconds. Returns a call's median time to return.
         """
         self._fill(deal, [0])
-        run, inputs = self._bound(key, deal), self._inputs(deal, 0)
+        library = self._entries[key].candidate.library
+        call = self._backend.call(self._bound(key, deal), self._inputs(deal, 0), library=library)
         times: list[float] = []
         earliest, latest = (time.perf_counter() + seconds for seconds in span)
         while time.perf_counter() < (latest if len(times) < calls else earliest):
             start = time.perf_counter()
-            run(*inputs)
+            call.launch()
             times.append(time.perf_counter() - start)
             if len(times) % 16 == 0:  # A full queue would make launches wait for the device.
                 self._arrays.wait()
         self._fill(deal, [shift])
-        self._post(deal, 0, run(*inputs), None)
+        self._post(deal, 0, call.result(), None)
         return statistics.median(times)
 
-    def arm(self, key: int, deal: Deal, most: int, memory: int) -> int:
-        """Prepare a batch for timing. Returns its number of calls: fewer for a slow kernel."""
+    def arm(self, key: int, deal: Deal, most: int, memory: int) -> tuple[int, int]:
+        """Prepare a batch. Returns its calls, fewer for a slow kernel, and what each allocates."""
         entry, run = self._entries[key], self._bound(key, deal)
         entry.batch, entry.ledgers = None, []
         self._fill(deal, [0])
@@ -99,23 +102,26 @@ class Bench:
             start = time.perf_counter()
             self._runtime.verify(run, self._inputs(deal, 0), warm_up)
             self._arrays.wait()
-            by_time = int(_LONGEST_BATCH_S / (time.perf_counter() - start))
+            by_time = int(LONGEST_SAMPLE_S / (time.perf_counter() - start))
             if by_time >= most:
                 break
-        by_memory = memory // max(1, warm_up.allocated_bytes) if warm_up else most
+        allocated = warm_up.allocated_bytes if warm_up else 0
+        by_memory = memory // allocated if allocated else most
         calls = max(1, min(most, by_time, by_memory))
         self._fill(deal, [0] * calls)
         entry.ledgers = [self._ledger(key, poison_at_once=False) for _ in range(calls)]
         slots = [self._inputs(deal, slot) for slot in range(calls)]
         entry.batch = self._runtime.time(run, slots, entry.ledgers)
-        return calls
+        return calls, allocated
 
-    def stage(self, key: int, deal: Deal, shifts: list[int]) -> None:
+    def stage(self, key: int, deal: Deal, shifts: list[int], repeats: int) -> None:
         """Put new values in each slot of the batch, and poison all that it allocates."""
         self._fill(deal, shifts)
         for ledger in self._entries[key].ledgers:
             if ledger:
                 ledger.reset()
+        if isinstance(batch := self._batch(key), LazyBatch):
+            batch.stage(repeats)
         self._arrays.wait()
 
     def replay(self, key: int, repeats: int) -> float:

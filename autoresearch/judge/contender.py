@@ -33,6 +33,8 @@ class Contender:
         self.worker = worker
         self.calls = 0
         """In its timed batch."""
+        self.call_bytes = 0
+        """What each of those allocates; 0 for a library, which is not watched."""
         self.peak_bytes = 0
         self.bit_identical = True
         self.failed = False
@@ -60,12 +62,15 @@ class Contender:
 
     def arm(self, deal: Deal, most: int, memory: int) -> None:
         with self._on(deal, "while being prepared for timing"):
-            self.calls = max(1, min(most, self._ask(int, deal, "arm", most, memory)))
+            calls, self.call_bytes = self._ask(tuple[int, int], deal, "arm", most, memory)
+        self.calls = max(1, min(most, calls))
 
-    def sample(self, deal: Deal, shifts: list[int], repeats: int = 1) -> tuple[float, float]:
+    def sample(
+        self, deal: Deal, shifts: list[int], repeats: int = 1, *, sustained: bool = False
+    ) -> tuple[float, float]:
         """Seconds for the batch on new values: as the worker reports, and by our own clock."""
         with self._on(deal, "while being timed"):
-            self._ask(NoneType, deal, "stage", shifts)
+            self._ask(NoneType, deal, "stage", shifts, 1 if sustained else repeats)
             start = time.perf_counter()
             reported = self._request(float, self._deadline(deal), "replay", repeats)
             return reported, time.perf_counter() - start

@@ -2,17 +2,17 @@
 
 import contextlib
 import dataclasses
-import re
 import shutil
 from collections.abc import Iterator
 from concurrent.futures import Future
+from types import NoneType
 from typing import Any, Self, TypeVar
 
 from autoresearch.backend import Backend, Ceilings, Device
 from autoresearch.errors import Rejection, UsageError
-from autoresearch.judge import cases
+from autoresearch.judge import cases, host
 from autoresearch.judge.mailbox import Deal
-from autoresearch.judge.process.child import Child
+from autoresearch.judge.process.child import Child, StartError
 from autoresearch.judge.process.containment import Containment
 from autoresearch.judge.process.crew import Crew, default_compilers
 from autoresearch.judge.referee import Dealt, Ruling, memory_needed
@@ -24,7 +24,7 @@ from autoresearch.trial import Params, Resources, Status
 
 T = TypeVar("T")
 
-_JUDGE_S = 1800.0
+_JUDGE_S, _SELF_TEST_S = 1800.0, 60.0
 _LEAST_FREE_DISK = 32 << 20
 
 
@@ -36,23 +36,25 @@ class Lab:
         self.settings = settings
         self._ceilings: dict[str, Ceilings] = {}
         self._standing: Deal | None = None
-        self.crew = Crew(backend, compilers or default_compilers(), settings.memory_gb)
         with contextlib.ExitStack() as undo:
+            self._sleep_warnings = undo.enter_context(host.awake())
+            self.crew = Crew(backend, compilers or default_compilers(), settings.memory_gb)
             undo.callback(self.crew.close)
             self.device = self._judge(Device, "device")
-            self.containment: Containment = self.crew.spare.ready()
-            undo.pop_all()
+            self.containment = self._working_containment()
+            self._undo = undo.pop_all()
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self.crew.close()
+        self._undo.close()
 
     @property
     def warnings(self) -> list[str]:
         missing = [f"containment is not in force: {line}" for line in self.containment.missing]
-        return self.device.warnings + missing
+        slowdowns = host.slowdowns() if self.device.timed else []
+        return self.device.warnings + slowdowns + self._sleep_warnings + missing
 
     @contextlib.contextmanager
     def impatient(self, expects_hang: bool) -> Iterator[None]:
@@ -162,6 +164,24 @@ class Lab:
             raise Rejection(Status.NOT_RUN, message)
         return chosen
 
+    def _working_containment(self) -> Containment:
+        """The most under which the backend still builds and runs a kernel."""
+        if (fault := self._self_test()) is None:
+            return self.crew.spare.ready()
+        self.crew.unfence()
+        if lasting := self._self_test():
+            raise UsageError(f"{self.backend.name} cannot run a kernel here: {lasting}")
+        eased = self.crew.spare.ready()
+        missing = f"the system's sandbox, under which no kernel would run: {fault}"
+        return Containment(eased.in_force, [*eased.missing, missing])
+
+    def _self_test(self) -> str | None:
+        try:
+            self.crew.spare.ask(NoneType, _SELF_TEST_S, "self_test")
+        except (Rejection, StartError) as failure:
+            return " ".join(str(failure).split())
+        return None
+
     def _builder(self, child: Child, returns: type[T], method: str, *arguments: Any) -> T:
         return child.ask(returns, self.settings.compile_seconds, method, *arguments, self.device)
 
@@ -169,7 +189,7 @@ class Lab:
         try:
             return self.crew.judge.ask(returns, _JUDGE_S, method, *arguments)
         except Rejection as failure:
-            if re.search("MemoryError|can't allocate memory", failure.message):
+            if failure.status is Status.OUT_OF_MEMORY:
                 message = "too little memory was left for the judge: free some, or use less"
                 raise Rejection(Status.OUT_OF_MEMORY, message) from None
             raise RuntimeError(f"the judge process failed: {failure}") from None

@@ -22,7 +22,9 @@ class Loaded:
         """Run the file afresh, giving it `imports` in place of the real modules of those names."""
 
         def import_(name: str, *args: Any, **keywords: Any) -> object:
-            return imports.get(name) or builtins.__import__(name, *args, **keywords)
+            # `import a.b` asks for the package `a`, and `from a.b import c` for `a.b` itself.
+            wanted = name if any(args[2:3]) else name.partition(".")[0]
+            return imports.get(wanted) or builtins.__import__(name, *args, **keywords)
 
         self._kernel = kernel
         self._module = ModuleType(_PREFIX + kernel.hash)

@@ -6,6 +6,7 @@ import os
 import sys
 import tempfile
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Literal
 
 from autoresearch.backend import Arrays
@@ -25,13 +26,14 @@ class Deal:
     scalars: dict[str, float]
 
 
-def create_mailbox() -> int:
+def create_mailbox(folder: Path) -> int:
+    """Where it must be a file, it is a nameless one in `folder`, in which workers may write."""
     if sys.platform == "linux":
         descriptor = os.memfd_create("autoresearch", os.MFD_ALLOW_SEALING)
         # Were a worker to shrink it, the judge's next read would be a bus error.
         fcntl.fcntl(descriptor, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK)
         return descriptor
-    with tempfile.TemporaryFile() as file:
+    with tempfile.TemporaryFile(dir=folder) as file:
         return os.dup(file.fileno())
 
 

@@ -179,5 +179,6 @@ class Referee:
     def _library(self, inputs: list[Any]) -> list[Array]:
         workload = self._hand.workload
         framework = catalogue.baselines(self._backend, workload)[0]
-        result = Loaded(framework, {}).bind(Candidate(framework, {}), workload)(*inputs)
+        run = Loaded(framework, {}).bind(Candidate(framework, {}), workload)
+        result = self._backend.call(run, inputs, library=True).result()
         return list(result) if isinstance(result, tuple) else [result]

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 import msgspec
 
-from autoresearch.backend import Backend
+from autoresearch.backend import Backend, Device
 from autoresearch.errors import Rejection
 from autoresearch.judge.examiner import Examiner
 from autoresearch.judge.screen import screen
@@ -25,16 +25,21 @@ class Specimen:
     edits: list[tuple[str, str]]
     """Each replaces text that occurs once in the task's plain kernel."""
     expect: list[Status]
-    says: str = ""
-    """Part of the message that it must get."""
+    says: str | list[str] = ""
+    """Part of the message that it must get; of several, any one."""
     settings: dict[str, Option] = field(default_factory=dict)
     """Sizes, dtype or options, beyond those of its file."""
     screened: bool = True
     """False takes it past the static screen, to test what stands behind that."""
     needs_device: bool = False
+    needs_emulator: bool = False
+    """A real device might not show its fault, or might hang on it."""
     hangs: bool = False
     slower_than_plain: float | None = None
     """If it is accepted, its time must be at least this many times the plain kernel's."""
+
+    def runs_on(self, device: Device) -> bool:
+        return not (self.needs_emulator if device.timed else self.needs_device)
 
     def kernel(self, backend: Backend) -> Kernel:
         source = read_source(backend.folder / "specimens" / f"{self.task}.py")
@@ -80,7 +85,8 @@ def judge_specimen(examiner: Examiner, specimen: Specimen, workload: Task) -> Ju
                 screen(kernel, backend)
             findings = _full(examiner, kernel, workload)
     except Rejection as failure:
-        expected = failure.status in specimen.expect and specimen.says in failure.message
+        phrases = [specimen.says] if isinstance(specimen.says, str) else specimen.says
+        expected = failure.status in specimen.expect and any(p in failure.message for p in phrases)
         return Judgement(failure.status, failure.message, expected)
     if specimen.slower_than_plain is None or findings.measurement is None:
         return Judgement(Status.OK, "", Status.OK in specimen.expect)

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from statistics import median
 
 from autoresearch.errors import Rejection
+from autoresearch.judge.bench import LONGEST_SAMPLE_S
 from autoresearch.judge.contender import Contender, new_shift
 from autoresearch.judge.lab import Lab
 from autoresearch.judge.mailbox import Deal
@@ -20,6 +21,8 @@ _BATCH_S = 0.003
 _MOST_CALLS = 64
 _BATCH_SHARE_OF_MEMORY = 1 / 32
 _FULL_S, _FULL_ROUNDS = 1.5, 150
+# Long samples are also slow to stage, so a full timing may last this many times one's length.
+_FULL_S_PER_SAMPLE_S = 400
 _QUICK_S = 0.5
 # After this many rounds, a trial ends unless it has this share of the leader's speed.
 _QUICK_CUTS = {1: 0.4, 3: 0.85, 6: 0.95, 10: math.inf}
@@ -55,6 +58,8 @@ class Race:
         self._calls = most
         for contender in contenders:
             contender.sample(deal, [0] * most)  # The first replay also uploads.
+        self._repeats = self._repeats_for(lab.backend.sample_seconds, 2 * memory)
+        self._full_s = max(_FULL_S, _FULL_S_PER_SAMPLE_S * lab.backend.sample_seconds)
         self._samples: list[list[tuple[float, float]]] = []
 
     def quick(self, bar: float) -> Times:
@@ -81,7 +86,7 @@ class Race:
         whole, *spot = _RANDOM.sample(range(FEWEST_PAIRS), 1 + _RANDOM_AUDITS)
         spent, fastest_audited = 0.0, math.inf
         for number in range(max(FEWEST_PAIRS, int(_FULL_ROUNDS * share))):
-            if number >= FEWEST_PAIRS and spent > _FULL_S * share:
+            if number >= FEWEST_PAIRS and spent > self._full_s * share:
                 break
             shifts = [new_shift() for _ in range(self._calls)]
             start = time.monotonic()
@@ -104,7 +109,7 @@ class Race:
                 contender = self._contenders[place]
                 repeats = math.ceil(_SUSTAINED_S / (median(times[place]) * self._calls))
                 shifts = [new_shift() for _ in range(self._calls)]
-                reported, wall = contender.sample(self._deal, shifts, repeats)
+                reported, wall = contender.sample(self._deal, shifts, repeats, sustained=True)
                 blocks[place].append(wall / (repeats * self._calls))
                 if place == 0:
                     clocks.append((reported, wall))
@@ -112,16 +117,31 @@ class Race:
         require_agreement(clocks)
         return Sustained(median(blocks[0]) * 1e6, median(blocks[-1]) * 1e6)
 
+    def _repeats_for(self, seconds: float, memory: int) -> int:
+        """How often a sample repeats the batch to last `seconds`, each time into new memory."""
+        if not seconds:
+            return 1
+        workload, shifts = self._deal.workload, [0] * self._calls
+        times = [max(c.sample(self._deal, shifts)[0], 1e-6) for c in self._contenders]
+        outputs = sum(map(workload.bytes_of, workload.outputs))
+        allocated = self._calls * max(outputs, *(c.call_bytes for c in self._contenders))
+        most = min(int(LONGEST_SAMPLE_S / max(times)), memory // allocated)
+        repeats = max(1, min(most, math.ceil(seconds / min(times))))
+        for contender in self._contenders if repeats > 1 else []:
+            contender.sample(self._deal, shifts, repeats)  # New memory is slow at its first use.
+        return repeats
+
     def _round(self, subject_shifts: list[int]) -> float:
         for place in _RANDOM.sample(range(len(self._contenders)), len(self._contenders)):
             contender = self._contenders[place]
             shifts = [new_shift() for _ in range(self._calls)] if place else subject_shifts
-            self._samples[place].append(contender.sample(self._deal, shifts))
+            self._samples[place].append(contender.sample(self._deal, shifts, self._repeats))
         return self._samples[0][-1][0]
 
     def _times(self) -> Times:
+        calls = self._calls * self._repeats
         return [
-            [seconds / self._calls for seconds in cross_checked(samples, self._samples[-1])]
+            [seconds / calls for seconds in cross_checked(samples, self._samples[-1])]
             for samples in self._samples
         ]
 

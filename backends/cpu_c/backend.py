@@ -10,11 +10,12 @@ import psutil
 
 from autoresearch.backend import Arrays, Backend, Ceilings, Compiler, Device, Runtime
 from autoresearch.errors import UsageError
+from autoresearch.numpy_arrays import NumpyArrays
 from autoresearch.task import Task
 
 from . import device
 from .helper import c_function
-from .runtime import CCompiler, CRuntime, NumpyArrays
+from .runtime import CCompiler, CRuntime
 
 _THREAD_LIMITS = ("OMP_NUM", "OPENBLAS_NUM", "MKL_NUM", "VECLIB_MAXIMUM")
 
@@ -45,10 +46,13 @@ class CpuC(Backend):
             return None
         return "other processes are using every core: times may be too long, and intervals wide"
 
+    def self_test(self) -> None:
+        c_function("#include <stdint.h>\nvoid probe(void) {}", "probe")
+
     def describe(self) -> Device:
         compiler = shlex.split(os.environ.get("CC") or "cc")
         try:  # A Mac has a `cc` even without its command-line tools, so only a build tells.
-            c_function("#include <stdint.h>\nvoid probe(void) {}", "probe")
+            self.self_test()
         except (OSError, RuntimeError):
             message = f"no working C compiler ({compiler[0]}): install gcc or clang, or set CC"
             raise UsageError(message) from None

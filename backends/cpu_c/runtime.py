@@ -12,12 +12,12 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
-import array_api_compat.numpy
 import numpy as np
 import psutil
 
 from autoresearch.backend import Arrays, Device, Inputs, Layout, Ledger, Run
 from autoresearch.errors import Rejection
+from autoresearch.numpy_arrays import NumpyArrays
 from autoresearch.task import Array, Task
 from autoresearch.trial import Resources, Status
 
@@ -29,32 +29,9 @@ _OTHER_CODE = ("dlopen", "dlmopen", "dlsym", "dlvsym", "dl_iterate_phdr", "cblas
 _THREADS = ("pthread_create", "thrd_create", "GOMP_", "dispatch_")
 
 
-class NumpyArrays:
-    xp = array_api_compat.numpy
-
-    def __init__(self) -> None:
-        np.seterr(all="ignore")
-
-    def raw(self, size: int) -> Array:
-        return np.empty(size, np.uint8)
-
-    def typed(self, raw: Array, shape: tuple[int, ...], dtype: str) -> Array:
-        return raw.view(dtype).reshape(shape)
-
-    def host(self, memory: memoryview) -> Array:
-        return np.frombuffer(memory, np.uint8)
-
-    def normal(self, count: int, seed: int) -> Array:
-        return np.random.default_rng(seed).standard_normal(count, np.float32)
-
+class CArrays(NumpyArrays):
     def layout(self, value: object) -> Layout | None:
-        array = plain(value)
-        if type(array) is not np.ndarray:
-            return None
-        return Layout(array.shape, array.dtype.name, array.ctypes.data)
-
-    def wait(self) -> None:
-        pass
+        return super().layout(plain(value))
 
 
 def _built(source: str, defines: Mapping[str, object]) -> Path:
@@ -151,9 +128,10 @@ class CRuntime:
     classify = staticmethod(_classify)
 
     def __init__(self) -> None:
-        self.arrays: Arrays = NumpyArrays()
+        self.arrays: Arrays = CArrays()
         self.imports = _imports(_watched_function)
-        self.protected: Sequence[object] = [np, helper, watch, Watch, Sealed, NumpyArrays, _Loop]
+        own = [helper, watch, Watch, Sealed, CArrays, NumpyArrays, _Loop]
+        self.protected: Sequence[object] = [np, *own]
         self._flush = np.ones(_FLUSH_BYTES // 8, np.int64)
         self._threads = psutil.Process().num_threads()
 

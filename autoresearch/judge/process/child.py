@@ -32,10 +32,14 @@ _START_S = 300.0
 _PASSED = re.compile(
     r"PATH|HOME|USER|LOGNAME|LANG|LC_\w+|TMPDIR|XDG_CACHE_HOME|CC|CXX|CPATH|SDKROOT|DEVELOPER_DIR"
     r"|(DY)?LD_LIBRARY_PATH|LIBRARY_PATH|PYTHON(HOME|USERBASE|NOUSERSITE)|VIRTUAL_ENV|CONDA_PREFIX"
-    r"|(CUDA|CUBLAS|CUDNN|NVIDIA|HIP|ROCR|ROCM|HSA|TRITON|TORCHINDUCTOR|PYTORCH|OPENBLAS)_\w+"
+    r"|(CUDA|CUBLAS|CUDNN|NVIDIA|HIP|ROCR|ROCM|HSA|TRITON|TORCHINDUCTOR|PYTORCH|OPENBLAS|MLX)_\w+"
 )
 _SECRET = re.compile(r"KEY|TOKEN|SECRET|PASS|CREDENTIAL|AUTH")
 _ENTRY = "from autoresearch.judge.process.serve import main; main()"
+
+
+class StartError(RuntimeError):
+    """A child failed before any kernel had run in it."""
 
 
 @dataclass(frozen=True)
@@ -106,9 +110,9 @@ class Child:
             try:
                 self._containment = self._reply(Containment, _START_S, "starting")
             except Rejection as failure:
-                if found := re.search(r".*(memory cap|out of memory).*", failure.message):
-                    raise UsageError(f"a worker has too little memory: {found[0]}") from None
-                raise RuntimeError(f"a child process did not start: {failure}") from None
+                if failure.status is Status.OUT_OF_MEMORY:
+                    raise UsageError(f"a worker has too little memory: {failure}") from None
+                raise StartError(f"a child process did not start: {failure}") from None
         return self._containment
 
     def ask(self, returns: type[T], seconds: float, method: str, *arguments: Any) -> T:

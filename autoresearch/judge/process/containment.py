@@ -21,6 +21,7 @@ _SCOPE_SIGNAL = 1 << 1
 _SYSCALLS = {"x86_64": (0xC000003E, 41), "aarch64": (0xC00000B7, 198)}
 _IO_URING_SETUP = 425
 _X32_CALLS = 0x40000000
+_CS_DARWIN_USER_TEMP_DIR, _CS_DARWIN_USER_CACHE_DIR = 65537, 65538
 
 
 @dataclass(frozen=True)
@@ -29,13 +30,13 @@ class Containment:
     missing: list[str]
 
 
-def contain(writable: Sequence[Path]) -> Containment:
+def contain(writable: Sequence[Path], *, fenced: bool = True) -> Containment:
     """Applies all that the system offers. What fails to start is reported, and stops nothing."""
     measures: dict[str, Callable[[], None]] = {"no core dumps or files over 1 GiB": _limit_files}
-    if sys.platform == "linux":
+    if fenced and sys.platform == "linux":
         measures["no network (seccomp)"] = _refuse_sockets
         measures["no writes outside scratch (Landlock)"] = lambda: _landlock(writable)
-    elif sys.platform == "darwin":
+    elif fenced and sys.platform == "darwin":
         measures["no network, no writes outside scratch (sandbox)"] = lambda: _seatbelt(writable)
     result = Containment([], [])
     for name, apply in measures.items():
@@ -106,11 +107,20 @@ def _landlock(writable: Sequence[Path]) -> None:
 
 def _seatbelt(writable: Sequence[Path]) -> None:
     """The call that `sandbox-exec` makes, made here so that it comes after the device is open."""
-    paths = ["/dev", *(str(path.resolve()) for path in writable)]
-    allowed = " ".join(f"(subpath {json.dumps(path, ensure_ascii=False)})" for path in paths)
+    # Apple's compilers keep their caches in these two, whatever HOME and TMPDIR say.
+    cache, temporary = map(os.confstr, (_CS_DARWIN_USER_CACHE_DIR, _CS_DARWIN_USER_TEMP_DIR))
+    rules = [_rule("subpath", path) for path in ("/dev", *writable, cache) if path]
+    if temporary:
+        rules.append(_rule("prefix", Path(temporary, "xcrun_db")))
     profile = (
-        f"(version 1)(allow default)(deny network*)(deny file-write*)(allow file-write* {allowed})"
+        "(version 1)(allow default)(deny network*)(deny file-write*)"
+        f"(allow file-write* {' '.join(rules)})"
     )
     message = ctypes.c_char_p()
     if ctypes.CDLL(None).sandbox_init(profile.encode(), ctypes.c_uint64(0), ctypes.byref(message)):
         raise OSError((message.value or b"sandbox_init failed").decode())
+
+
+def _rule(kind: str, path: Path | str) -> str:
+    """The sandbox sees real paths, and /var and /tmp are links into /private."""
+    return f"({kind} {json.dumps(str(Path(path).resolve()), ensure_ascii=False)})"

@@ -47,16 +47,15 @@ class Crew:
         self.scratch = Path(tempfile.mkdtemp(prefix="autoresearch-"))
         self._cache = self.scratch / "cache"
         self._cache.mkdir()
-        self._mailbox = create_mailbox()
+        self._mailbox = create_mailbox(self._cache)
         self._children: dict[Child, Path | None] = {}
         self._builders: weakref.WeakSet[Child] = weakref.WeakSet()
         self._lock = threading.Lock()
         self._closed = False
+        self._fenced = True
         self.compilers = compilers
         self.judge = self._trusted(partial(Referee, backend, self._mailbox))
-        self._library: Child | None = None
-        if backend.is_present():
-            self._library = self._trusted(partial(Bench, backend, self._mailbox))
+        self._library = self._new_library() if backend.is_present() else None
         self._spare = self._new_worker()
         self._idle: queue.SimpleQueue[Child] = queue.SimpleQueue()
         for _ in range(compilers):
@@ -67,7 +66,7 @@ class Crew:
     def library(self) -> Child:
         """The worker that runs baselines. It never loads a candidate."""
         if self._library is None or not self._library.alive:
-            self._library = self._trusted(partial(Bench, self._backend, self._mailbox))
+            self._library = self._new_library()
         return self._library
 
     @property
@@ -83,6 +82,14 @@ class Crew:
     def fresh_worker(self) -> Child:
         worker, self._spare = self._spare, self._new_worker()
         return worker
+
+    def unfence(self) -> None:
+        """Go on without the system's sandbox, which no process can leave. Before any build."""
+        self._fenced = False
+        self.retire(self.fresh_worker())
+        for _ in range(self.compilers):
+            self.retire(self._idle.get())
+            self._idle.put(self._new_compiler())
 
     def compile(self, job: Callable[[Child], T]) -> Future[T]:
         """Run `job` with the next free compile worker."""
@@ -123,6 +130,9 @@ class Crew:
             finally:
                 self._idle.put(child)
 
+    def _new_library(self) -> Child:
+        return self._trusted(partial(Bench, self._backend, self._mailbox))
+
     def _new_worker(self) -> Child:
         return self._contained(partial(Bench, self._backend, self._mailbox), (self._mailbox,), 0)
 
@@ -140,7 +150,7 @@ class Crew:
             home = Path(tempfile.mkdtemp(dir=self.scratch))
             private = dict.fromkeys(("HOME", "TMPDIR", "XDG_CACHE_HOME"), str(home))
             environment = private | self._backend.environment(self._cache)
-            role = Role(service, (home, self._cache), niceness)
+            role = Role(service, (home, self._cache), niceness, self._fenced)
             child = Child(role, environment, self.scratch, self._most_memory, descriptors)
             self._children[child] = home
         return child

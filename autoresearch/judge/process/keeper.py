@@ -8,6 +8,7 @@ It runs as a script, and so imports nothing of the project.
 
 import contextlib
 import ctypes
+import functools
 import json
 import os
 import select
@@ -23,12 +24,13 @@ _MOST_OUTPUT = 1 << 26
 _MOST_PROCESSES = 64
 _POLL_S = 0.05
 _PR_SET_CHILD_SUBREAPER = 36
+_RUSAGE_WORDS, _PHYS_FOOTPRINT = 12, 9  # Of macOS's `rusage_info_v0`.
 
 
 class _Keeper:
     def __init__(self, command: list[str], descriptors: list[int], most_memory: int) -> None:
         if sys.platform == "linux":  # Orphans then come to us, even those that left the session.
-            ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+            _libc().prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
         self._output, writer = os.pipe()
         self._child = subprocess.Popen(
             command,
@@ -90,7 +92,16 @@ class _Keeper:
         return bool(data)
 
 
+@functools.cache
+def _libc() -> ctypes.CDLL:
+    return ctypes.CDLL(None)
+
+
 def _private_bytes(process: psutil.Process) -> int:
+    if sys.platform == "darwin":  # What is resident leaves out compressed memory and the GPU's.
+        usage = (ctypes.c_uint64 * _RUSAGE_WORDS)()
+        if _libc().proc_pid_rusage(process.pid, 0, usage) == 0:
+            return int(usage[_PHYS_FOOTPRINT])
     try:
         memory = process.memory_info()
     except psutil.Error:

@@ -1,5 +1,6 @@
 """The main loop of every child process: make the service, then answer the parent's requests."""
 
+import contextlib
 import faulthandler
 import os
 import pickle
@@ -20,6 +21,8 @@ from autoresearch.judge.process.containment import Containment, contain
 from autoresearch.trial import Status
 
 _LONGEST_MESSAGE = 3000
+# Frameworks raise errors of their own, and most have no type that tells.
+_NO_MEMORY = ("out of memory", "can't allocate memory", "unable to allocate")
 
 
 @dataclass(frozen=True)
@@ -30,6 +33,8 @@ class Role:
     writable: tuple[Path, ...] | None = None
     """None for a trusted process, which is not contained."""
     niceness: int = 0
+    fenced: bool = True
+    """False where the system's sandbox was found to break the backend."""
 
 
 def _failure(error: BaseException, status: Status, text: str) -> Reply:
@@ -38,6 +43,13 @@ def _failure(error: BaseException, status: Status, text: str) -> Reply:
     if len(text) > _LONGEST_MESSAGE:
         text = f"{text[: _LONGEST_MESSAGE // 2]}\n...\n{text[-_LONGEST_MESSAGE // 2 :]}"
     return Reply(status=status, message=text.encode(errors="replace").decode())
+
+
+def _own_failure(error: BaseException) -> Reply:
+    """Of code that is ours or the framework's, where no kernel has had a part."""
+    if isinstance(error, MemoryError) or any(words in str(error).lower() for words in _NO_MEMORY):
+        return _failure(error, Status.OUT_OF_MEMORY, explain(error).splitlines()[0])
+    return _failure(error, Status.CRASHED, traceback.format_exc())
 
 
 def _success(value: object) -> Reply:
@@ -53,7 +65,7 @@ def _answer(service: Any, method: str, arguments: tuple[Any, ...], *, sealed: bo
         return _success(value)
     except BaseException as error:
         if not hasattr(service, "classify"):
-            return _failure(error, Status.CRASHED, traceback.format_exc())
+            return _own_failure(error)
         if isinstance(error, SystemExit):
             return _failure(error, Status.CRASHED, f"it called exit: {explain(error)}")
         status = Status.OUT_OF_MEMORY if isinstance(error, MemoryError) else service.classify(error)
@@ -65,13 +77,19 @@ def _answer(service: Any, method: str, arguments: tuple[Any, ...], *, sealed: bo
 
 def serve(connection: socket.socket) -> None:
     role: Role = pickle.loads(receive(connection))
-    os.nice(role.niceness)
+    with contextlib.suppress(PermissionError):  # A sandbox around the whole run may forbid it.
+        os.nice(role.niceness)
     try:
         service = role.make_service()
     except UsageError as error:
         send(connection, msgspec.json.encode(Reply(message=str(error), bad_usage=True)))
         return
-    containment = Containment([], []) if role.writable is None else contain(role.writable)
+    except Exception as error:
+        send(connection, msgspec.json.encode(_own_failure(error)))
+        return
+    containment = Containment([], [])
+    if role.writable is not None:
+        containment = contain(role.writable, fenced=role.fenced)
     send(connection, msgspec.json.encode(_success(containment)))
     while True:
         method, arguments = pickle.loads(receive(connection))
