@@ -1,33 +1,77 @@
+import importlib.util
+import sys
+
 import pytest
 from hypothesis import settings
 
 from autoresearch.backends.cpu_c.backend import CpuC
 from autoresearch.backends.cuda_triton.backend import CudaTriton
+from autoresearch.backends.metal_mlx.backend import MetalMlx
 from autoresearch.judge.examiner import Examiner
 from autoresearch.judge.lab import Lab
 
+from .simulated_mac import SimulatedMac
 from .support import JUDGE
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=60)
 settings.load_profile("seeded")
 
+MARKERS = {
+    "triton": "needs torch and Triton",
+    "metal": "needs MLX, with an Apple GPU or the emulator",
+    "emulator": "needs the Metal emulator, which is not for a Mac",
+    "apple_gpu": "needs an Apple GPU",
+}
+
+
+def pytest_configure(config):
+    for name, text in MARKERS.items():
+        config.addinivalue_line("markers", f"{name}: {text}")
+
+
+def installed(*modules):
+    return all(map(importlib.util.find_spec, modules))
+
 
 def pytest_collection_modifyitems(items):
     has_card = CudaTriton().is_present()
+    apple_gpu = MetalMlx().is_present() and installed("mlx")
+    emulator = sys.platform == "linux" and installed("mlx", "ziglang")
+    met = {
+        "gpu": has_card,
+        "no_gpu": not has_card and installed("torch", "triton"),
+        "triton": installed("torch", "triton"),
+        "metal": apple_gpu or emulator,
+        "emulator": emulator,
+        "apple_gpu": apple_gpu,
+    }
+    reasons = MARKERS | {"gpu": "needs an NVIDIA card", "no_gpu": "needs Triton without a card"}
     for item in items:
-        if item.get_closest_marker("gpu") and not has_card:
-            item.add_marker(pytest.mark.skip(reason="needs an NVIDIA card"))
-        if item.get_closest_marker("no_gpu") and has_card:
-            item.add_marker(pytest.mark.skip(reason="tests what happens without a card"))
+        for name in met:
+            if item.get_closest_marker(name) and not met[name]:
+                item.add_marker(pytest.mark.skip(reason=reasons[name]))
+
+
+def examiner_of(backend):
+    with Lab(backend, JUDGE) as lab:
+        yield Examiner(lab)
 
 
 @pytest.fixture(scope="module")
 def cpu_examiner():
-    with Lab(CpuC(), JUDGE) as lab:
-        yield Examiner(lab)
+    yield from examiner_of(CpuC())
 
 
 @pytest.fixture(scope="module")
 def triton_examiner():
-    with Lab(CudaTriton(), JUDGE) as lab:
-        yield Examiner(lab)
+    yield from examiner_of(CudaTriton())
+
+
+@pytest.fixture(scope="module")
+def metal_examiner():
+    yield from examiner_of(MetalMlx())
+
+
+@pytest.fixture(scope="module")
+def simulated_mac_examiner():
+    yield from examiner_of(SimulatedMac())

@@ -1,0 +1,56 @@
+"""The engine's arrays are NumPy's. In unified memory, they and MLX's can be the same bytes."""
+
+from typing import Any
+
+import mlx.core as mx
+import numpy as np
+
+from autoresearch.backend import Inputs
+from autoresearch.numpy_arrays import NumpyArrays
+from autoresearch.task import Array
+
+_NUMPY = NumpyArrays()
+
+
+class UnifiedArrays(NumpyArrays):
+    """Allocates through MLX, so that new values reach the GPU with no upload."""
+
+    def raw(self, size: int) -> Array:
+        # An axis of MLX counts to 2**31, so words reach further than bytes.
+        return bytes_of(mx.zeros((size // 4 + 1,), mx.uint32))[:size]
+
+
+def bytes_of(array: mx.array) -> Array:
+    """A writable view of a contiguous array, which this evaluates."""
+    mx.eval(array)  # The buffer protocol would too, but an error there ends the process.
+    return np.frombuffer(_buffer(array), np.uint8)
+
+
+def to_numpy(array: mx.array) -> Array:
+    mx.eval(array)
+    if not _buffer(array).c_contiguous:
+        array = mx.contiguous(array)
+    return _NUMPY.typed(bytes_of(array), tuple(array.shape), str(array.dtype).rpartition(".")[2])
+
+
+def to_mlx(inputs: Inputs) -> list[Any]:
+    """Evaluated views of those arrays that MLX allocated, and copies of the others."""
+    converted = [value if isinstance(value, float) else _to_mlx(value) for value in inputs]
+    mx.eval(converted)
+    return converted
+
+
+def _to_mlx(array: Array) -> mx.array:
+    dtype = getattr(mx, array.dtype.name)
+    owner = array
+    while isinstance(owner, np.ndarray):
+        owner = owner.base
+    if not (isinstance(owner, memoryview) and isinstance(owner.obj, mx.array)):
+        return mx.array(np.ascontiguousarray(array).view(f"u{array.itemsize}")).view(dtype)
+    start = (array.ctypes.data - bytes_of(owner.obj).ctypes.data) // array.itemsize
+    # None of these copies. Nor can MLX write a result over the view, while its owner lives.
+    return owner.obj.view(dtype)[start : start + array.size].reshape(array.shape)
+
+
+def _buffer(array: Any) -> memoryview:
+    return memoryview(array)
