@@ -1,6 +1,8 @@
 """The doctor command: what this machine has, and whether the judge holds on it."""
 
+import dataclasses
 import platform
+from dataclasses import dataclass, field
 from typing import Any
 
 from autoresearch import __version__, catalogue
@@ -8,55 +10,109 @@ from autoresearch.cli import config
 from autoresearch.cli.arguments import Arguments
 from autoresearch.cli.display import Display
 from autoresearch.cli.launch import launch
+from autoresearch.errors import Rejection
 from autoresearch.judge.contender import Contender
 from autoresearch.judge.examiner import Examiner
 from autoresearch.judge.lab import Lab
 from autoresearch.judge.specimens import judge_specimen, specimens
 from autoresearch.judge.statistics import speedup
 from autoresearch.judge.timing import Race
-from autoresearch.kernel import Candidate
+from autoresearch.kernel import Candidate, Kernel
 from autoresearch.report import wording
+from autoresearch.search.tuner import configurations
 from autoresearch.task import Task
+from autoresearch.trial import Status
+
+# Of the full tier's sizes, which start with the workload's own, a ragged one and a tiny one.
+_CASES = 3
+
+
+@dataclass
+class _Report:
+    """Shows findings as they come, and keeps those that a bug report needs."""
+
+    display: Display
+    lines: list[str] = field(default_factory=list)
+    failed: bool = False
+
+    def fact(self, label: str, text: str) -> None:
+        self.display.field(label, text)
+        self.lines.append(f"{label}: {text}")
+
+    def warning(self, text: str) -> None:
+        self.display.warning(text)
+        self.lines.append(f"warning: {text}")
+
+    def passed(self, text: str, *, keep: bool) -> None:
+        self.display.say(f"  pass  {text}")
+        self.lines += [f"pass: {text}"] if keep else []
+
+    def failure(self, text: str) -> None:
+        self.display.say(f"  FAIL  {text}", "red")
+        self.lines.append(f"FAIL: {text}")
+        self.failed = True
+
+    def total(self, text: str) -> None:
+        self.display.say(text, "bold")
+        self.lines.append(text)
+
+    def show(self) -> None:
+        self.display.say("\nFor a bug report, paste this:", "bold")
+        self.display.say("\n".join(["```", *self.lines, "```"]))
 
 
 def doctor(arguments: Arguments) -> int:
-    missed: list[str] = []
+    reports: list[_Report] = []
+    tasks = list(config.choices("task"))
 
     def job(values: dict[str, Any], _: list[str]) -> None:
         settings = config.build(values)
+        workloads = [settings.task]
+        if not arguments.has("task"):
+            name, dtype = settings.backend.name, settings.task.dtype
+            workloads += [config.default_task(task, name, dtype=dtype) for task in tasks[1:]]
         with (
             Display() as display,
             Lab(settings.backend, settings.judge, settings.search.compilers) as lab,
         ):
             lab.admit(settings.task)
-            _describe(lab, settings.task, display)
-            only = settings.task.name if arguments.has("task") else None
-            missed.extend(_run_specimens(lab, only, display))
+            reports.append(report := _Report(display))
+            examiner = Examiner(lab)
+            try:
+                _describe(lab, settings.task, report)
+                _run_shipped(examiner, workloads, report)
+                _run_specimens(examiner, [workload.name for workload in workloads], report)
+            finally:  # It is needed most when something has broken.
+                report.show()
 
-    task = [] if arguments.has("task") else [f"task={next(iter(config.choices('task')))}"]
+    task = [] if arguments.has("task") else [f"task={tasks[0]}"]
     launch(job, arguments.flags, config.with_backend(task + arguments.overrides))
-    return 1 if missed else 0
+    return 1 if any(report.failed for report in reports) else 0
 
 
-def _describe(lab: Lab, workload: Task, display: Display) -> None:
+def _describe(lab: Lab, workload: Task, report: _Report) -> None:
     device = lab.device
-    display.started(device)
+    report.display.started(device)
+    report.lines.append(f"device: {device.name}")
     versions = {"autoresearch": __version__} | device.versions
-    display.field("backend", lab.backend.name)
-    display.field("system", platform.platform())
-    display.field("versions", "; ".join(f"{name} {text}" for name, text in versions.items()))
+    report.fact("backend", lab.backend.name)
+    report.fact("system", platform.platform())
+    report.fact("versions", "; ".join(f"{name} {text}" for name, text in versions.items()))
     limits = [f"{name} {value}" for name, value in device.traits.items()]
-    display.field("limits", "; ".join([f"{device.memory_bytes / 1e9:.3g} GB free", *limits]))
-    display.field(
+    report.fact("limits", "; ".join([f"{device.memory_bytes / 1e9:.3g} GB free", *limits]))
+    report.fact(
         "contained", "; ".join(["no keys, caps on time and memory", *lab.containment.in_force])
     )
-    if device.timed:
-        display.doing("measuring")
-        for dtype in device.dtypes:
-            display.field(dtype, wording.ceilings(lab.ceilings(dtype)))
-        display.field("noise", _noise(lab, workload))
     for warning in filter(None, [*lab.warnings, device.timed and lab.rivals()]):
-        display.warning(str(warning))
+        report.warning(str(warning))
+    if device.timed:
+        report.display.doing("measuring")
+        for dtype in device.dtypes:
+            report.fact(dtype, wording.ceilings(lab.ceilings(dtype)))
+        try:
+            report.fact("noise", _noise(lab, workload))
+        except Rejection as failure:
+            report.failure(f"timing the library: {failure.status}: {failure}")
 
 
 def _noise(lab: Lab, workload: Task) -> str:
@@ -73,25 +129,73 @@ def _noise(lab: Lab, workload: Task) -> str:
     )
 
 
-def _run_specimens(lab: Lab, only_task: str | None, display: Display) -> list[str]:
-    examiner, missed = Examiner(lab), []
-    wanted = [s for s in specimens(lab.backend) if only_task in (None, s.task)]
-    runnable = [s for s in wanted if lab.device.timed or not s.needs_device]
-    display.say("\nKernels whose right verdict is known:")
-    judged = 0
-    for specimen in runnable:
+def _run_shipped(examiner: Examiner, workloads: list[Task], report: _Report) -> None:
+    lab = examiner.lab
+    report.display.say("\nShipped kernels, in each dtype:")
+    for workload in workloads:
+        for kernel in catalogue.shipped_kernels(lab.backend, workload.name):
+            name = f"{workload.name}/{kernel.name}"
+            report.display.doing(name)
+            results = []
+            for dtype in lab.device.dtypes:
+                try:
+                    results.append(_run_one(examiner, kernel, workload, dtype))
+                except Rejection as failure:
+                    report.failure(f"{name} in {dtype}: {failure.status}: {failure}")
+            if len(results) == len(lab.device.dtypes):
+                report.passed(f"{name}: {', '.join(results)}", keep=True)
+
+
+def _run_one(examiner: Examiner, kernel: Kernel, usual: Task, dtype: str) -> str:
+    """Check a kernel at a few sizes, and time it briefly if it serves the `usual` workload."""
+    lab = examiner.lab
+    served = _served(lab, kernel, dataclasses.replace(usual, dtype=dtype))
+    if served is None:
+        return f"{dtype} not served here"
+    candidate, workload = served
+    cases = lab.cases(candidate, workload)[:_CASES]
+    worker = lab.crew.fresh_worker()
+    try:
+        contender = Contender(lab, worker, candidate)
+        for case in cases:
+            contender.check_call(lab.deal(case))
+    finally:
+        lab.discard(worker)
+    if workload != usual or not lab.device.timed:
+        return dtype
+    outcome = examiner.quick(candidate, workload, lab.build(candidate, workload))
+    if outcome.status is not Status.OK:
+        raise Rejection(outcome.status, outcome.message)
+    return f"{dtype} (untuned, about {outcome.speedup:.2f}× {examiner.baseline(workload).name})"
+
+
+def _served(lab: Lab, kernel: Kernel, workload: Task) -> tuple[Candidate, Task] | None:
+    """`workload`, or for a specialised kernel, an awkward size or an option that it serves."""
+    variants = [workload, *workload.variants()]
+    sized = [variant.resized(sizes) for sizes in workload.awkward_sizes() for variant in variants]
+    choices = configurations(kernel, 0)
+    for case in variants + sized:
+        if supported := lab.supported(kernel, case, choices):
+            return Candidate(kernel, supported[0]), case
+    return None
+
+
+def _run_specimens(examiner: Examiner, tasks: list[str], report: _Report) -> None:
+    lab = examiner.lab
+    wanted = [specimen for specimen in specimens(lab.backend) if specimen.task in tasks]
+    report.display.say("\nKernels whose right verdict is known:")
+    judged = right = 0
+    for specimen in wanted:
         workload = config.default_task(specimen.task, lab.backend.name, **specimen.settings)
-        if workload.dtype not in lab.device.dtypes:
+        if not specimen.runs_on(lab.device) or workload.dtype not in lab.device.dtypes:
             continue
-        display.doing(specimen.name)
+        report.display.doing(specimen.name)
         judgement = judge_specimen(examiner, specimen, workload)
-        judged += 1
+        judged, right = judged + 1, right + judgement.as_expected
         line = f"{specimen.kind}: {specimen.name}: {judgement.status}"
         if judgement.as_expected:
-            display.say(f"  pass  {line}")
+            report.passed(line, keep=False)
         else:
-            missed.append(specimen.name)
-            display.say(f"  FAIL  {line} {judgement.message}", "red")
+            report.failure(f"{line} {judgement.message}")
     skipped = f"; {len(wanted) - judged} cannot run here" if judged < len(wanted) else ""
-    display.say(f"{judged - len(missed)} of {judged} got the right verdict{skipped}", "bold")
-    return missed
+    report.total(f"{right} of {judged} known kernels got the right verdict{skipped}")
