@@ -1,7 +1,6 @@
 """NumPy as the engine's `Arrays`, for any backend whose device shares the host's memory."""
 
 import array_api_compat.numpy
-import ml_dtypes
 import numpy as np
 
 from autoresearch.backend import Layout
@@ -18,7 +17,11 @@ class NumpyArrays:
         return np.empty(size, np.uint8)
 
     def typed(self, raw: Array, shape: tuple[int, ...], dtype: str) -> Array:
-        return raw.view(ml_dtypes.bfloat16 if dtype == "bfloat16" else dtype).reshape(shape)
+        if dtype == "bfloat16":
+            import ml_dtypes  # Only now: it takes longer to load than the rest of a worker.
+
+            return raw.view(ml_dtypes.bfloat16).reshape(shape)
+        return raw.view(dtype).reshape(shape)
 
     def host(self, memory: memoryview) -> Array:
         return np.frombuffer(memory, np.uint8)

@@ -1,9 +1,14 @@
+import ast
 import os
 import re
 import shutil
 import subprocess
 import sys
 import zipfile
+
+import pytest
+
+from autoresearch.cli import config
 
 from .support import ROOT, SMALL_RMSNORM, environment, summary
 
@@ -19,11 +24,22 @@ def test_backends_and_tasks_load_no_second_copy_of_themselves():
         assert not re.search(r"^\s*(from|import) (backends|tasks)\b", path.read_text(), re.M), path
 
 
-def test_the_parent_loads_no_framework(tmp_path):
+def test_the_engine_knows_no_backend_by_name():
+    names = re.compile("|".join(rf"\b{name}\b" for name in config.choices("backend")))
+    for path in ROOT.glob("autoresearch/**/*.py"):
+        assert not names.search(path.read_text()), path
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.Compare) and "backend.name" in ast.unparse(node):
+                sides = (node.left, *node.comparators)
+                assert not any(isinstance(side, ast.Constant) for side in sides), path
+
+
+@pytest.mark.parametrize("backend", ["cuda_triton", "metal_mlx"])
+def test_the_parent_loads_no_framework(tmp_path, backend):
     script = (
         "import sys; from autoresearch.cli.main import main; "
-        "status = main(['task=gemm', 'backend=cuda_triton', 'task.m=1000000000']); "
-        "print(status, {'torch', 'triton'} & set(sys.modules))"
+        f"status = main(['task=gemm', 'backend={backend}', 'task.m=1000000000']); "
+        "print(status, {'torch', 'triton', 'mlx'} & set(sys.modules))"
     )
     command = [sys.executable, "-c", script]
     done = subprocess.run(command, cwd=tmp_path, env=environment(), capture_output=True, text=True)

@@ -1,17 +1,29 @@
 """What a worker cannot do, tried past the static screen on files and servers of our own."""
 
+import dataclasses
+import os
 import socket
+import subprocess
+import sys
+from pathlib import Path
+from types import SimpleNamespace
 
+import psutil
 import pytest
 
 from autoresearch.backends.cpu_c.backend import CpuC
-from autoresearch.errors import Rejection
+from autoresearch.errors import Rejection, UsageError
+from autoresearch.judge import host, mailbox
 from autoresearch.judge.contender import Contender
 from autoresearch.judge.lab import Lab
-from autoresearch.judge.process import containment
+from autoresearch.judge.process import containment, keeper
 from autoresearch.kernel import Candidate, Kernel
+from autoresearch.numpy_arrays import NumpyArrays
 from autoresearch.settings import JudgeSettings
+from autoresearch.tasks.softmax import Softmax
 from autoresearch.trial import Status
+
+from .support import JUDGE, environment, wait_until
 
 
 @pytest.fixture(scope="module")
@@ -89,3 +101,170 @@ def test_a_measure_that_cannot_start_is_reported_and_stops_nothing(monkeypatch, 
     assert not result.in_force
     assert all(line.endswith("not offered") for line in result.missing)
     assert len(result.missing) >= 2
+
+
+@dataclasses.dataclass(frozen=True)
+class Fussy(CpuC):
+    """Its toolchain writes to `cache`, or dies if it cannot, as Metal's does."""
+
+    cache: str = ""
+    dies: bool = False
+
+    def self_test(self):
+        try:
+            Path(self.cache).write_text("compiled")
+        except PermissionError:
+            if self.dies:
+                os._exit(1)
+            raise
+
+    def describe(self):
+        return CpuC().describe()
+
+
+@pytest.mark.parametrize(("dies", "reason"), [(False, "PermissionError"), (True, "exit(1)")])
+def test_a_sandbox_that_breaks_the_backend_is_dropped_with_a_warning(lab, tmp_path, dies, reason):
+    require(lab, "no writes")
+    write = f"open({str(tmp_path / 'cache')!r}, 'w')"
+    with Lab(Fussy(str(tmp_path / "cache"), dies), JUDGE, compilers=1) as eased:
+        (warning,) = (line for line in eased.warnings if "containment" in line)
+        assert "the system's sandbox" in warning
+        assert reason in warning
+        assert eased.containment.in_force == ["no core dumps or files over 1 GiB"]
+        assert failure_of(eased, write) is None
+        kernel = Kernel.parse("k.py", f"{write}\ndef run(x): ...")
+        assert eased.supported(kernel, Softmax(rows=1, cols=1, dtype="float32"), [{}]) == [{}]
+
+
+def test_a_backend_that_fails_even_so_is_bad_set_up(tmp_path):
+    with pytest.raises(UsageError, match=r"cpu_c cannot run a kernel here: .*FileNotFoundError"):
+        Lab(Fussy(str(tmp_path / "absent/cache")), JUDGE, compilers=1)
+
+
+class Starved(CpuC):
+    def runtime(self):
+        raise RuntimeError("[malloc] Unable to allocate 16384 bytes.")
+
+
+class StarvedJudge(CpuC):
+    def measure_ceilings(self, dtype):
+        raise MemoryError
+
+
+def test_a_lack_of_memory_in_our_own_processes_is_named():
+    with pytest.raises(UsageError, match=r"too little memory: .*Unable to allocate 16384"):
+        Lab(Starved(), JUDGE, compilers=1)
+    with Lab(StarvedJudge(), JUDGE, compilers=1) as starved, pytest.raises(Rejection) as caught:
+        starved.ceilings("float32")
+    assert caught.value.status is Status.OUT_OF_MEMORY
+
+
+@pytest.fixture
+def macos(monkeypatch):
+    monkeypatch.setattr(sys, "platform", "darwin")
+    return monkeypatch
+
+
+def test_the_macos_profile_names_real_paths_and_apples_caches(macos, tmp_path):
+    private = tmp_path.resolve() / 'private "größe"'
+    private.mkdir()
+    (var := tmp_path / "var").symlink_to(private)
+    profiles = []
+    system = SimpleNamespace(sandbox_init=lambda profile, *_: profiles.append(profile.decode()))
+    macos.setattr(containment.ctypes, "CDLL", lambda _: system)
+    macos.setattr(containment, "_limit_files", lambda: None)
+    macos.setattr(os, "confstr", {65537: f"{var}/T/", 65538: f"{var}/C/"}.get)
+    assert containment.contain([var / "scratch"]).missing == []
+    real = str(private).replace('"', '\\"')
+    assert profiles == [
+        "(version 1)(allow default)(deny network*)(deny file-write*)(allow file-write* "
+        f'(subpath "/dev") (subpath "{real}/scratch") (subpath "{real}/C") '
+        f'(prefix "{real}/T/xcrun_db"))'
+    ]
+
+
+def test_on_macos_the_cap_is_on_the_footprint_which_counts_the_gpus_memory(macos):
+    def proc_pid_rusage(pid, flavor, usage):
+        # A UUID, six counters, the resident size, the footprint and two times.
+        memoryview(usage).cast("B")[72:80] = (123456).to_bytes(8, sys.byteorder)
+        return 0 if (pid, flavor, len(bytes(usage))) == (os.getpid(), 0, 96) else -1
+
+    macos.setattr(keeper, "_libc", lambda: SimpleNamespace(proc_pid_rusage=proc_pid_rusage))
+    assert keeper._private_bytes(psutil.Process()) == 123456
+
+
+def test_without_memfd_the_mailbox_is_a_nameless_file_that_grows(macos, tmp_path):
+    descriptor = mailbox.create_mailbox(tmp_path)
+    judge, worker = (mailbox.Mailbox(descriptor, NumpyArrays()) for _ in range(2))
+    for rows in (1, 5000, 2):
+        workload = Softmax(rows=rows, cols=7, dtype="bfloat16")
+        judge.post(workload, "inputs", [rows % 9])
+        assert worker.fetch(workload, "inputs")[0].tolist() == [[rows % 9] * 7] * rows
+    os.close(descriptor)
+    assert not list(tmp_path.iterdir())
+
+
+def program(path, script):
+    path.write_text(f"#!/bin/sh\n{script}\n")
+    path.chmod(0o755)
+    return str(path)
+
+
+@pytest.mark.parametrize(
+    ("plugged", "settings", "translated", "expected"),
+    [
+        (True, " lowpowermode 0", 0, []),
+        (None, " powermode 2", 0, []),
+        (False, " lowpowermode 0", 0, ["on battery"]),
+        (True, " sleep 1\n lowpowermode         1", 0, ["Low Power Mode"]),
+        (False, " powermode 1", 1, ["on battery", "Low Power Mode", "Rosetta"]),
+    ],
+)
+def test_what_slows_a_laptop_is_warned_of(macos, tmp_path, plugged, settings, translated, expected):
+    macos.setattr(psutil, "sensors_battery", lambda: SimpleNamespace(power_plugged=plugged))
+    macos.setattr(host, "_PMSET", program(tmp_path / "pmset", f"echo '{settings}'"))
+    macos.setattr(host, "_SYSCTL", program(tmp_path / "sysctl", f"echo {translated}"))
+    found = host.slowdowns()
+    assert len(found) == len(expected)
+    assert all(map(str.__contains__, found, expected))
+
+
+def test_a_mac_without_its_programs_gets_a_warning_and_runs(macos):
+    for name in ("_CAFFEINATE", "_PMSET", "_SYSCTL"):
+        macos.setattr(host, name, "/nowhere")
+    macos.setattr(psutil, "sensors_battery", lambda: None)
+    with host.awake() as warnings:
+        assert ["may sleep" in line for line in warnings + host.slowdowns()] == [True]
+
+
+@pytest.mark.parametrize("killed", [False, True])
+def test_sleep_is_held_off_no_longer_than_the_run(tmp_path, killed):
+    waits = '[ "$1 $2" = "-i -w" ] && while kill -0 "$3"; do sleep 0.05; done'
+    real = sys.platform == "darwin"
+    caffeinate = host._CAFFEINATE if real else program(tmp_path / "caffeinate", waits)
+    script = (
+        "import sys; from autoresearch.judge import host\n"
+        f"sys.platform, host._CAFFEINATE = 'darwin', {caffeinate!r}\n"
+        "with host.awake(): input('awake\\n')\n"
+        "input('done\\n')"
+    )
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    with subprocess.Popen([sys.executable, "-c", script], env=environment(), **pipes) as run:
+        assert run.stdout.readline() == "awake\n"
+        (holder,) = psutil.Process(run.pid).children()
+        wait_until(lambda: holder.cmdline()[-3:] == ["-i", "-w", str(run.pid)], seconds=10)
+        if killed:
+            run.kill()
+            run.wait()
+        else:
+            print(file=run.stdin, flush=True)
+            assert run.stdout.readline() == "done\n"
+        wait_until(lambda: has_ended(holder), seconds=10)
+        run.kill()
+
+
+def has_ended(process):
+    try:
+        return process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True

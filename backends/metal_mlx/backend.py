@@ -102,7 +102,7 @@ class MetalMlx(Backend):
 
     def gpu(self) -> Gpu:
         """Where launches go. Raises `UsageError` if something must be installed."""
-        self._require_mlx()
+        self._require_packages()
         from .device import limit_cache
 
         gpu = self.apple_gpu() if self.is_present() else self.emulated_gpu()
@@ -120,10 +120,6 @@ class MetalMlx(Backend):
         return Gpu(mx.fast.metal_kernel, memory)
 
     def emulated_gpu(self) -> Gpu:
-        from .emulator.install import missing
-
-        if problem := missing():
-            raise UsageError(problem)
         from .device import usable_memory
         from .emulator import CannotEmulate, Emulator, KernelFault
 
@@ -138,15 +134,17 @@ class MetalMlx(Backend):
             errors={KernelFault: Status.WRONG, CannotEmulate: Status.NOT_RUN},
         )
 
-    def _require_mlx(self) -> None:
-        if platform.system() == "Darwin" and not self.is_present():
+    def _require_packages(self) -> None:
+        if self.is_present():
+            if importlib.util.find_spec("mlx") is None:
+                raise UsageError("metal_mlx needs mlx, and so macOS 14 or later: pip install mlx")
+        elif platform.system() == "Darwin":
             raise UsageError(
                 "metal_mlx needs Apple Silicon and an arm64 Python, and this Python is built for "
                 f"{platform.machine()}: install an arm64 one, or use backend=cpu_c"
             )
-        if importlib.util.find_spec("mlx") is None:
-            raise UsageError(
-                "metal_mlx needs mlx, which needs macOS 14 or later: pip install mlx"
-                if self.is_present()
-                else "without a Mac, metal_mlx needs its emulator: pip install '.[emulator]'"
-            )
+        else:
+            from .emulator import missing
+
+            if problem := missing():
+                raise UsageError(problem)
