@@ -2,8 +2,9 @@
 
 import re
 
-from .dialect import METHOD_SPACE, MIXED_OPERANDS
+from .dialect import METHOD_SPACE
 from .errors import CannotEmulate, compile_error
+from .mends import is_mendable
 from .source import USER_PARTS, KernelText
 
 MOST_ERRORS = 8
@@ -20,13 +21,13 @@ _ABSENT = re.compile(
     | atomic_(max|min)_explicit | atomic_thread_fence | thread_scope\w* | coherent
     | memory_order_seq_cst | os_log\w* | (simd|quad)_is_helper_thread | simdgroup_(event|async\w*)
     | mpp | tensor\w* | d?extents | cooperative_tensor | execution_simdgroups? | raytracing
-    | uniform | make_uniform | array_ref | make_array_ref | is_function_constant_defined
+    | array_ref | make_array_ref | is_function_constant_defined
     | (visible|intersection)_function_table | __metal_\w+ | __HAVE_\w+ | FP_ILOGB\w+
     | M_\w+_(H|BF) | (FLT|HALF|BFLT)_(DIG|MANT_DIG|RADIX|DECIMAL_DIG|M(AX|IN)_(10_)?EXP)
     | MAXBFLOAT | HUGE_VALBF | U?INT(8|16|64)_M(AX|IN) | simd
     | is_(class|enum|union|function|volatile|object|compound|fundamental|[lr]value_reference)(_v)?
     | (add_\w+|remove_(volatile|all_extents|addrspace)|decay|common_type|make_scalar)(_t)?
-    | (con|dis)junction(_v)? | declval | vec_elements
+    | _?(con|dis)junction(_v)? | declval | vec_elements
     | has_\w+_NaN | signaling_NaN | digits10 | (max|min)_exponent(10)? | radix | round_error
     """,
     re.VERBOSE,
@@ -68,7 +69,7 @@ def report(text: KernelText, part: str, line: int, message: str, severity: str =
 def _is_gap(text: KernelText, message: str, line: str) -> bool:
     if name := _UNKNOWN_NAME.search(message):
         return bool(_ABSENT.fullmatch(name[1]))
-    if re.search(MIXED_OPERANDS, message):
+    if is_mendable(message) or "os_log" in message or "function_constant" in line:
         return True
     # Methods overloaded by address space are merged, which fails if their types differ.
     if "address_space" in message and METHOD_SPACE.search(text.header):

@@ -25,8 +25,6 @@ _THREADGROUP_VARIABLE = re.compile(
 _THREADGROUP_ALIAS = re.compile(r"\b(typedef|using|static)\b")
 METHOD_SPACE = re.compile(r"(\)\s*(?:const\s+)?)(device|threadgroup|constant)(?=\s*[{:;])")
 _METHOD_RANKS = {"device": 1, "threadgroup": 2, "constant": 3}
-MIXED_OPERANDS = r"incompatible operand types \((?!.*\*).*(?:address_space|device|threadgroup)"
-_OPERAND_RANGES = re.compile(r"\{(\d+):(\d+)-(\d+):(\d+)\}" * 2 + f": error: {MIXED_OPERANDS}")
 _SWIZZLE = re.compile(r"(?:\.|->)\s*([xyzw]{2,4}|[rgba]{1,4})\b")
 _USUAL_SWIZZLES = frozenset("r g b a xy yx zw wz xz yw yz xyz yzw xyzw wzyx rgb".split())
 
@@ -63,24 +61,11 @@ def _method_space(match: re.Match[str]) -> str:
 
 def to_cpp(metal: str) -> str:
     text = _INCLUDE.sub(_include, _without_comments(metal))
+    text = text.replace("[[threadgroup(", "[[threadgroup_index(")
     text = _FLOAT_SUFFIX.sub(_literal, text)
     text = _ARRAY_PARAMETER.sub(lambda m: f"{m[1]} (*{m[2]}){m[3]}", text)
     text = _THREADGROUP_VARIABLE.sub(_threadgroup_variable, text)
     return METHOD_SPACE.sub(_method_space, text)
-
-
-def with_copied_operands(unit: str, diagnostics: str) -> str:
-    """Mends each `c ? a : b` that clang refused because `a` and `b` are in different spaces."""
-    lines = unit.encode().split(b"\n")
-    insertions = set()
-    for found in set(_OPERAND_RANGES.findall(diagnostics)):
-        numbers = list(map(int, found))
-        places = list(zip(numbers[::2], numbers[1::2], strict=True))
-        if places[1] <= places[2]:  # Otherwise both are inside one macro.
-            insertions |= set(zip(places, (b" emu::copied(", b")") * 2, strict=True))
-    for (line, column), text in sorted(insertions, reverse=True):
-        lines[line - 1] = lines[line - 1][: column - 1] + text + lines[line - 1][column - 1 :]
-    return b"\n".join(lines).decode()
 
 
 def swizzles(kernel: KernelText) -> frozenset[str]:
@@ -141,7 +126,8 @@ def translation_unit(kernel: KernelText) -> str:
     last_line = kernel.header.rpartition("\n")[2]
     swallows = "//" in last_line or last_line.lstrip().startswith("#")
     joint = "" if swallows else '\n#line 1 "signature"\n'
+    mode = "#define __FAST_MATH__ 1\n" if kernel.fast_math else ""
     return to_cpp(
-        f'#line 1 "header"\n{kernel.header}{joint}{kernel.signature}'
+        f'{mode}#line 1 "header"\n{kernel.header}{joint}{kernel.signature}'
         f'#line 1 "source"\n{kernel.source}\n}}\n#line 1 "launch"\n{_entry(kernel)}'
     )

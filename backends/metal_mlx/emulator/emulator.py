@@ -55,6 +55,7 @@ class _Definition:
             compile_options,
         )
         self._header, self._source = header, source
+        self._fast_math = compile_options == {"math_mode": "fast"}
         self._calls: dict[str, _Call] = {}
         self.input_names, self.output_names = list(input_names), list(output_names)
         self.row_contiguous = ensure_row_contiguous
@@ -82,7 +83,7 @@ class _Definition:
         record = next(record for record in records if record.get("name") == "CustomKernel")
         name, generated = record["arguments"][:2]
         return _Call(
-            KernelText.split(name, generated, self._header, self._source),
+            KernelText.split(name, generated, self._header, self._source, self._fast_math),
             [(tuple(shape), dtype) for _, shape, dtype in record["outputs"]],
             tuple(map(int, options["grid"])),
             tuple(map(int, options["threadgroup"])),
@@ -165,23 +166,12 @@ class Emulator:
     ) -> list[mx.array]:
         call = definition.check(list(inputs), options)
         loaded = self._program(call)
-        memories = {}
-        nan_given = math.isnan(options.get("init_value") or 0)
-        for name, value in zip(definition.input_names, inputs, strict=True):
-            array = value if isinstance(value, mx.array) else mx.array(value)
-            described = arrays.input_memories(name, array, definition.row_contiguous)
-            memories = (
-                {memory.name: memory for memory in described} | memories | {name: described[0]}
-            )
-            nan_given = nan_given or arrays.may_hold_nan(array, described[0])
-        for name, (shape, dtype) in zip(definition.output_names, call.outputs, strict=True):
-            init_value = options.get("init_value")
-            memories[name] = arrays.output_memory(name, shape, dtype, init_value, not nan_given)
-
+        given = dict(zip(definition.input_names, inputs, strict=True))
+        wanted = dict(zip(definition.output_names, call.outputs, strict=True))
+        memories = arrays.memories(
+            given, wanted, definition.row_contiguous, options.get("init_value")
+        )
         group = tuple(max(1, min(pair)) for pair in zip(call.threadgroup, call.grid, strict=True))
         arguments = [memories[parameter.name] for parameter in call.text.buffers]
         launch.run(loaded, arguments, call.grid, group, self.counts)
-        return [
-            arrays.to_mlx(memories[name], dtype)
-            for name, (_, dtype) in zip(definition.output_names, call.outputs, strict=True)
-        ]
+        return [arrays.to_mlx(memories[name], dtype) for name, (_, dtype) in wanted.items()]

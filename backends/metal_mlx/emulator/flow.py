@@ -4,6 +4,7 @@ import re
 from collections import defaultdict
 
 from .llvm import NAME, Function, Instruction, Module, operands
+from .source import USER_PARTS
 
 _VALUE = re.compile(rf"%{NAME}")
 _WAIT = "emu_wait_"
@@ -106,7 +107,7 @@ class Positions:
         position = 0
         for index, instruction in enumerate(function.body):
             loop = back_edges.get(index)
-            if loop and index == loop[-1] and any(inner in loop for inner in offsets):
+            if loop and index == loop[-1] and self._may_part(function, loop, offsets):
                 # A `continue` waits at the end of the loop too.
                 offsets |= {edge: position for edge in back_edges if back_edges[edge] == loop}
                 position += 1
@@ -115,6 +116,16 @@ class Positions:
                 position += span
         self._spans[function.name] = position
         return offsets
+
+    def _may_part(self, function: Function, loop: range, offsets: dict[int, int]) -> bool:
+        """Whether a lane could skip a wait in the loop and get an iteration ahead of the others."""
+        waits = [function.body[index] for index in offsets if index in loop]
+        callees = [self._functions[w.callee] for w in waits if w.callee in self._functions]
+        # The library's functions wait unconditionally.
+        inner = [i for callee in callees for i in callee.body if i.file in USER_PARTS]
+        body = function.body[loop.start : loop.stop]
+        choices = sum(instruction.text.startswith(("br i1", "switch")) for instruction in body)
+        return bool(waits) and (choices > 1 or bool(inner))
 
     def _span(self, instruction: Instruction) -> int:
         if callee := self._functions.get(instruction.callee):

@@ -3,6 +3,7 @@
 import ctypes
 import threading
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from numpy.lib.array_utils import byte_bounds
@@ -21,7 +22,7 @@ _RUNTIME_IS_BUSY = threading.Lock()
 @dataclass(frozen=True)
 class Memory:
     name: str
-    array: NDArray[np.generic]
+    array: NDArray[Any]
     role: abi.Role = abi.Role.INPUT
     initialised: bool = True
     float_size: int = 0

@@ -99,6 +99,8 @@ class _Linter:
             raise CannotEmulate(report(self._text, *place, "assembly", "not emulated"))
         if kind in _FORBIDDEN:
             return _FORBIDDEN[kind]
+        if node.get("referencedDecl", {}).get("name") == "__syncthreads":  # Built in for NVPTX.
+            return "use of undeclared identifier '__syncthreads'"
         if node.get("virtual"):
             return "virtual functions are not supported in Metal"
         if kind in ("VarDecl", "ParmVarDecl", "FieldDecl", "TypedefDecl", "TypeAliasDecl", *_CASTS):
@@ -133,19 +135,24 @@ class _Linter:
     def _variable_problem(self, node: Node, parents: tuple[Node, ...]) -> str | None:
         own_space = _space_in(re.split(r"[*&]", _outer_type(node))[-1])
         functions = [p for p in parents if p["kind"] in ("FunctionDecl", "CXXMethodDecl")]
-        if parents[-1]["kind"] != "DeclStmt":
+        constant = own_space == "constant" or node.get("constexpr")
+        if not parents or parents[-1]["kind"] != "DeclStmt":
             in_class = any("Record" in p["kind"] or "ClassTemplate" in p["kind"] for p in parents)
-            if own_space != "constant" and not (in_class and node.get("constexpr")):
+            if own_space != "constant" and not (in_class and constant):
                 return "program scope variable must reside in constant address space"
         elif own_space == "threadgroup":
-            if functions and functions[-1].get("name") != self._text.name:
+            if functions and not self._is_kernel(functions[-1]):
                 return "threadgroup variables can be declared only in a kernel function"
             if "init" in node and node["init"] != "call":
                 return "a variable in the threadgroup address space cannot have an initializer"
-        elif node.get("storageClass") == "static" and own_space != "constant":
-            if not node.get("constexpr"):
-                return "variables in function scope cannot be declared static"
+        elif node.get("storageClass") == "static" and not constant:
+            return "variables in function scope cannot be declared static"
         return None
+
+    def _is_kernel(self, function: Node) -> bool:
+        name = _offset(function["loc"]) or 0
+        opening = max(self._unit.rfind(mark, 0, name) for mark in b";}")
+        return re.search(rb"\bkernel\b", self._unit[opening + 1 : name]) is not None
 
     def _cast_problem(self, node: Node, parents: tuple[Node, ...]) -> str | None:
         operand = node["inner"][0]

@@ -12,6 +12,7 @@ from .diagnostics import refusal
 from .errors import CannotEmulate
 from .instrument import Site, instrument
 from .lint import lint
+from .mends import mended
 from .source import KernelText
 from .toolchain import Toolchain, ToolFailure
 
@@ -50,7 +51,7 @@ def _parse(toolchain: Toolchain, text: KernelText, unit: str, preamble: Path) ->
             return unit, toolchain.syntax_tree(unit, preamble)
         except ToolFailure as failure:
             said = str(failure)
-        before, unit = unit, dialect.with_copied_operands(unit, said)
+        before, unit = unit, mended(unit, said)
         if unit == before:
             break
     raise refusal(text, said)

@@ -24,12 +24,15 @@ class KernelText:
     source: str
     instance: str
     """The function to call: its name, with any template arguments."""
+    fast_math: bool
 
     @classmethod
-    def split(cls, name: str, generated: str, header: str, source: str) -> "KernelText":
+    def split(
+        cls, name: str, generated: str, header: str, source: str, fast_math: bool
+    ) -> "KernelText":
         before, _, after = generated[len(header) :].rpartition(f"{source}\n}}\n")
         instance = re.search(r"decltype\((.*)\) ", after)
-        return cls(name, header, before, source, instance[1] if instance else name)
+        return cls(name, header, before, source, instance[1] if instance else name, fast_math)
 
     @cached_property
     def parameters(self) -> list[Parameter]:

@@ -43,11 +43,11 @@ def versions() -> dict[str, str]:
     return {name: importlib.metadata.version(name) for name in ("mlx", "ziglang")}
 
 
-def _package_folder(name: str) -> Path:
-    spec = importlib.util.find_spec(name)
+def _folder_of(module: str) -> Path:
+    spec = importlib.util.find_spec(module)
     assert spec is not None
-    assert spec.submodule_search_locations
-    return Path(next(iter(spec.submodule_search_locations)))
+    assert spec.origin
+    return Path(spec.origin).parent
 
 
 @functools.cache
@@ -65,7 +65,7 @@ class Toolchain:
             raise CannotEmulate(reason)
         self._cache = cache.absolute()
         self._machine = machine
-        self._zig = _package_folder("ziglang") / "zig"
+        self._zig = _folder_of("ziglang") / "zig"
 
     def path(self, content: str, suffix: str) -> Path:
         """Where what is built from `content` is kept."""
@@ -91,7 +91,7 @@ class Toolchain:
         """A precompiled header. Its declarations stay out of the syntax tree that lint reads."""
         path = self.path(" ".join(sorted(swizzles)), ".pch")
         if not path.exists():
-            text = dialect.preamble(_package_folder("mlx") / "include", swizzles)
+            text = dialect.preamble(_folder_of("mlx.core") / "include", swizzles)
             options = ["-emit-pch", "-fpch-instantiate-templates", "-fmodules-embed-all-files"]
             with self.creating(path) as draft:
                 self._run(
@@ -118,7 +118,19 @@ class Toolchain:
         target = f"--target={self._machine}-linux-gnu"
         with self.creating(path) as draft:
             object_file = draft.with_suffix(".o")
-            self._run(["clang", target, "-fPIC", "-c", "-o", object_file, *options], text)
+            self._run(
+                [
+                    "clang",
+                    target,
+                    "-fno-crash-diagnostics",
+                    "-fPIC",
+                    "-c",
+                    "-o",
+                    object_file,
+                    *options,
+                ],
+                text,
+            )
             self._run(["ld.lld", "-shared", "--threads=1", "-o", draft, object_file])
 
     def _run(self, arguments: list[str | Path], text: str = "") -> str:

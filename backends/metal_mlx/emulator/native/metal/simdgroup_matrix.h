@@ -29,7 +29,7 @@ typedef simdgroup_matrix<float, 8> simdgroup_float8x8;
 template <class T, int Columns, int Rows = Columns, class U>
 simdgroup_matrix<T, Columns, Rows> make_filled_simdgroup_matrix(U value) {
   simdgroup_matrix<T, Columns, Rows> result;
-  result._elements = vec<T, 2>(T(value));
+  result._elements = vec<T, 2>(T(emu::castable(value)));
   return result;
 }
 

@@ -116,8 +116,15 @@ namespace emu {
 template <class T, class... Choices>
 constexpr bool is_one_of = (__is_same(T, Choices) || ...);
 
+// mends.py puts this and the next into a kernel's text.
 template <class T>
 constexpr T copied(T value) {
+  return value;
+}
+
+// Clang casts between half and bfloat only by way of float.
+template <class T>
+constexpr metal::conditional_t<is_one_of<T, half, bfloat>, float, T> castable(T value) {
   return value;
 }
 
@@ -129,6 +136,14 @@ constexpr i64 checked_index(i64 index, u64 length) {
 }  // namespace emu
 
 namespace metal {
+
+// Only a hint to Apple's compiler.
+template <class T>
+using uniform = T;
+template <class T>
+constexpr T make_uniform(T value) {
+  return value;
+}
 
 template <class T, size_t N>
 struct array {

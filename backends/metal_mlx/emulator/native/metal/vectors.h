@@ -98,7 +98,9 @@ struct Components<T, 4> {
   friend constexpr V& operator op##=(V& a, V b) { return a = V(a) op b; }         \
   friend constexpr Packed& operator op##=(Packed& a, V b) { return a = V(a) op b; }
 #define EMU_UNARY(op, Result) \
-  friend constexpr Result operator op(V a) { return Result{Element<Result>(op component<I>(a))...}; }
+  friend constexpr Result operator op(V a) { \
+    return Result{Element<Result>(op component<I>(a))...}; \
+  }
 
 // A base of the packed and the aligned vector alike, so that the two mix.
 template <class T, int... I>
@@ -137,14 +139,17 @@ struct alignas(sizeof(T) * (Packed ? 1 : N == 3 ? 4 : N))
   constexpr Vector(Vector<T, N, !Packed> other) : Base{{component<I>(other)...}} {}
 
   // Metal converts to bfloat, and between vectors, only when asked to.
-  template <class U, enable_if_t<__is_same(T, bfloat) && is_one_of<U, float, half>, int> = 0>
-  explicit constexpr Vector(U all) : Vector(T(all)) {}
+  template <class U, enable_if_t<__is_floating_point(U) && !__is_same(T, U) &&
+                                     is_one_of<bfloat, T, U> && !__is_same(T, float), int> = 0>
+  explicit constexpr Vector(U all) : Vector(T(float(all))) {}
   template <class U, bool OtherPacked, enable_if_t<!__is_same(T, U), int> = 0>
-  explicit constexpr Vector(Vector<U, N, OtherPacked> other) : Base{{T(component<I>(other))...}} {}
+  explicit constexpr Vector(Vector<U, N, OtherPacked> other)
+      : Base{{T(castable(component<I>(other)))...}} {}
 
   template <class... Parts,
             enable_if_t<(sizeof...(Parts) > 1) && (width<Parts> + ... + 0) == N, int> = 0>
-  constexpr Vector(Parts... parts) : Vector(metal::bool_constant<sizeof...(Parts) == N>(), parts...) {}
+  constexpr Vector(Parts... parts)
+      : Vector(metal::bool_constant<sizeof...(Parts) == N>(), parts...) {}
 
   T& operator[](i64 i) { return reinterpret_cast<T*>(this)[checked_index(i, N)]; }
   constexpr const T& operator[](i64 i) const {
@@ -165,9 +170,10 @@ struct alignas(sizeof(T) * (Packed ? 1 : N == 3 ? 4 : N))
 
  private:
   template <class... Scalars>
-  constexpr Vector(metal::true_type, Scalars... scalars) : Base{{T(scalars)...}} {}
+  constexpr Vector(metal::true_type, Scalars... scalars) : Base{{T(castable(scalars))...}} {}
   template <class... Parts>
-  constexpr Vector(metal::false_type, Parts... parts) : Base{{T(joined<I>(parts...))...}} {}
+  constexpr Vector(metal::false_type, Parts... parts)
+      : Base{{T(castable(joined<I>(parts...)))...}} {}
 
   template <int... Chosen>
   constexpr auto _gather() const {

@@ -130,7 +130,9 @@ inline bool conflicts(Stamp earlier, Scope scope, bool atomic) {
     } else if (conflicts(cell.distant_read, execution, atomic)) {
       fail_race("write after read", access, cell.distant_read);
     }
-    cell.write = stamp(atomic);
+    // An atomic must not hide a plain write that other threads have yet to see.
+    bool unseen = cell.write.time >= group_barriers.latest[access.scope()] && cell.write.time;
+    if (!(atomic && unseen && !cell.write.atomic)) cell.write = stamp(atomic);
   }
 }
 
