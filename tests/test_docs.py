@@ -12,7 +12,9 @@ TRITON, C = re.findall(r"```python\n(.*?)```", (ROOT / "docs/kernels.md").read_t
 @pytest.mark.parametrize(
     ("source", "settings"),
     [
-        (TRITON, "task=softmax backend=cuda_triton task.rows=8"),
+        pytest.param(
+            TRITON, "task=softmax backend=cuda_triton task.rows=8", marks=pytest.mark.triton
+        ),
         (C, "task=gemm backend=cpu_c task.m=64 task.n=64 task.k=64"),
     ],
     ids=["triton", "c"],

@@ -7,6 +7,7 @@ import os
 import shutil
 import signal
 import subprocess
+import sys
 
 import psutil
 import pytest
@@ -66,6 +67,7 @@ def test_no_finished_trial_is_lost_or_repeated(tmp_path):
     assert summary(run)["sizes"] == {"m": 96, "n": 80, "k": 64}
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux hands a daemon back to the keeper")
 def test_nothing_outlives_a_killed_parent(tmp_path):
     (tmp_path / "k.py").write_text('''
 from autoresearch.backends.cpu_c import c_function
