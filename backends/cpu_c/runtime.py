@@ -5,6 +5,7 @@ import functools
 import hashlib
 import os
 import subprocess
+import sys
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -137,7 +138,8 @@ class CRuntime:
 
     def verify(self, run: Run, inputs: Inputs, ledger: Ledger | None) -> object:
         result = _call(run, inputs, ledger)
-        if ledger and psutil.Process().num_threads() > self._threads:
+        # On macOS the system's own libraries start threads at any time.
+        if ledger and sys.platform == "linux" and psutil.Process().num_threads() > self._threads:
             raise Rejection(Status.REFUSED, "it left a thread running after `run` returned")
         return result
 

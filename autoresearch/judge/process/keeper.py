@@ -71,15 +71,18 @@ class _Keeper:
         return "exited"
 
     def end(self, cause: str) -> dict[str, object]:
-        with contextlib.suppress(OSError):
+        # On macOS orphans do not come to us, so they must be found while their parent lives.
+        family = [*self._family, *psutil.Process().children(recursive=True)]
+        with contextlib.suppress(OSError):  # macOS says EPERM if only zombies are left.
             os.killpg(self._child.pid, 9)
         self._child.kill()
         self._child.wait()
-        while family := psutil.Process().children(recursive=True):
+        while family:
             for process in family:
                 with contextlib.suppress(psutil.Error):
                     process.kill()
             psutil.wait_procs(family, timeout=1)
+            family = psutil.Process().children(recursive=True)
         while select.select([self._output], [], [], 0)[0] and self._read_output():
             pass
         output = self._tail.decode(errors="replace")
