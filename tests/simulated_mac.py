@@ -33,13 +33,26 @@ class Clock:
         self.now += EVAL_S + count * self.array_s
 
 
+class Unchecked(MetalMlx):
+    """Untimed, and so at small sizes, but guarding a kernel's outputs as it must on a Mac."""
+
+    @property
+    def folder(self):
+        return MetalMlx().folder
+
+    def emulated_gpu(self):
+        return dataclasses.replace(super().emulated_gpu(), checks_memory=False)
+
+
 @dataclasses.dataclass(frozen=True)
 class SimulatedMac(MetalMlx):
     """A library's call takes `call_s`, and a candidate's is `gain` times as fast."""
 
     gain: float = 1.0
-    call_s: float = 0.05
+    call_s: float = 0.2
     memory_gb: float = 0.25
+    tests_itself: bool = False
+    """It costs a compile."""
 
     @property
     def folder(self):
@@ -56,7 +69,8 @@ class SimulatedMac(MetalMlx):
         return M1 | {"memory_size": int(self.memory_gb * 2**30)}
 
     def self_test(self):
-        """Left to a test of its own: it would cost each of the others a compile."""
+        if self.tests_itself:
+            super().self_test()
 
     def apple_gpu(self):
         import mlx.core as mx

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import sys
 from unittest.mock import Mock
 
 import numpy as np
@@ -10,9 +11,11 @@ import pytest
 from autoresearch.backends.metal_mlx.backend import MetalMlx
 from autoresearch.backends.metal_mlx.failures import classify
 from autoresearch.backends.metal_mlx.gpu import Gpu
+from autoresearch.cli import config
 from autoresearch.errors import Rejection, UsageError
 from autoresearch.judge.guards import POISON, CallLedger, Guarded
 from autoresearch.judge.loader import Loaded
+from autoresearch.judge.referee import memory_needed
 from autoresearch.kernel import Candidate, Kernel
 from autoresearch.tasks.softmax import Softmax
 from autoresearch.trial import Status
@@ -114,6 +117,26 @@ def test_new_values_reach_mlx_with_no_copy_and_no_operation_overwrites_them(runt
 )
 def test_views_and_fills_are_allowed(runtime, text):
     np.testing.assert_array_equal(verified(runtime, text), 2 * slot(runtime))
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "mx.zeros((2, 3))",
+        "mx.ones(4, dtype=None)",
+        "mx.full(shape=[2], vals=3)",
+        "mx.full_like(x, 2.5)",
+        "mx.ones_like(x.view(mx.uint8))",
+        "mx.array([[1, 2]], mx.uint16)",
+        "mx.broadcast_to(mx.array(0.5), (2, 2))",
+        "mx.expand_dims(x, 0).swapaxes(0, 2).flatten(1)[::-2, 1:]",
+        "list(x.mT)[3]",
+    ],
+)
+def test_what_is_recorded_is_what_mlx_itself_gives(runtime, text):
+    real = eval(text, {"mx": mx, "x": mx.array(slot(runtime))})
+    y = verified(runtime, f"return double({text})")
+    assert (y.dtype, y.tolist()) == (np.array(real).dtype, (2 * real).tolist())
 
 
 @pytest.mark.parametrize(
@@ -300,6 +323,12 @@ def test_an_8_gb_m1_is_described_and_its_memory_shared_out(mac):
     assert backend.gpu().metal_kernel is mx.fast.metal_kernel
 
 
+@pytest.mark.parametrize("task", config.choices("task"))
+def test_the_default_sizes_leave_most_of_8_gb_free(mac, task):
+    workload = config.default_task(task, "metal_mlx", dtype="float32")
+    assert memory_needed(workload) < mac(lambda _: M1).describe().memory_bytes / 8
+
+
 def test_a_virtual_gpu_gets_a_warning(mac):
     virtual = M1 | {"device_name": "Apple Paravirtual device", "architecture": "air64_v27"}
     found = mac(lambda _: virtual).describe()
@@ -312,6 +341,12 @@ def test_a_mac_whose_gpu_cannot_be_opened_is_bad_set_up(mac):
 
     with pytest.raises(UsageError, match=r"use backend=cpu_c: .*No Metal device"):
         mac(headless).describe()
+
+
+def test_an_mlx_that_does_not_load_is_bad_set_up(mac, monkeypatch):
+    monkeypatch.setitem(sys.modules, "mlx.core", None)
+    with pytest.raises(UsageError, match="mlx does not load: reinstall it"):
+        mac(lambda _: M1).describe()
 
 
 def test_an_mlx_that_can_run_stale_code_is_refused(mac, monkeypatch):

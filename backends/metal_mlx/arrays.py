@@ -6,6 +6,7 @@ import mlx.core as mx
 import numpy as np
 
 from autoresearch.backend import Inputs
+from autoresearch.judge.guards import POISON
 from autoresearch.numpy_arrays import NumpyArrays
 from autoresearch.task import Array
 
@@ -24,6 +25,11 @@ def bytes_of(array: mx.array) -> Array:
     """A writable view of a contiguous array, which this evaluates."""
     mx.eval(array)  # The buffer protocol would too, but an error there ends the process.
     return np.frombuffer(_buffer(array), np.uint8)
+
+
+def poison(array: mx.array) -> None:
+    if _buffer(array).c_contiguous:  # A launch's outputs always are.
+        bytes_of(array)[...] = POISON
 
 
 def to_numpy(array: mx.array) -> Array:

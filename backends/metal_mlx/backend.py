@@ -148,3 +148,9 @@ class MetalMlx(Backend):
 
             if problem := missing():
                 raise UsageError(problem)
+        try:
+            importlib.import_module("mlx.core")
+        except (ImportError, RuntimeError) as error:
+            raise UsageError(
+                f"mlx does not load: reinstall it, or use backend=cpu_c: {error}"
+            ) from None

@@ -13,6 +13,7 @@ from .recipe import Launch
 
 # Exact in every type, and not NaN, which is what a kernel computes from beyond its inputs.
 _MARK = 113.0
+_ROW = 4096  # Outputs grow to rows of this length, since one axis counts only to 2**31.
 
 
 def guarded(launch: Launch, inputs: list[mx.array]) -> Sequence[mx.array]:
@@ -29,8 +30,8 @@ def _check_bounds(launch: Launch, inputs: list[mx.array]) -> None:
     grown, sizes = [], []
     for shape, dtype in zip(launch.shapes, launch.dtypes, strict=True):
         sizes.append(math.prod(shape) * dtype.size)
-        rows = math.ceil((sizes[-1] + GUARD_BYTES) / (GUARD_BYTES * dtype.size))
-        grown.append((rows, GUARD_BYTES))
+        rows = math.ceil((sizes[-1] + GUARD_BYTES) / (_ROW * dtype.size))
+        grown.append((rows, _ROW))
     own = launch.init_value
     mark = _MARK if own is None or math.isnan(own) else own
     outputs = launch(inputs, output_shapes=grown, init_value=mark)

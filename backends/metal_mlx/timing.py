@@ -5,9 +5,7 @@ from collections.abc import Callable, Sequence
 
 import mlx.core as mx
 
-from autoresearch.judge.guards import POISON
-
-from .arrays import bytes_of, to_numpy
+from .arrays import poison, to_numpy
 from .recipe import Graph
 
 _LEAD_IN_S = 0.015
@@ -31,7 +29,7 @@ class Timer:
     def stage(self, build: Callable[[], Pass], repeats: int) -> None:
         if self._spent:
             self._poison()
-        self.passes, self._spent = [], False
+        self.passes, self._spent = [], False  # Freed first, for the next ones to use.
         self.passes = [build() for _ in range(repeats)]
         # The GPU has idled and slowed while inputs were written. This also empties the cache.
         until = self._clock() + _LEAD_IN_S
@@ -59,7 +57,7 @@ class Timer:
         for graphs in self.passes:
             for graph in graphs:
                 for array in graph.written:
-                    bytes_of(array)[...] = POISON
+                    poison(array)
 
 
 class GraphBatch:

@@ -21,6 +21,7 @@ from .recipe import Input, Launch, Plain, Recipe, Step, Value
 
 _VIEW_METHODS = "flatten moveaxis reshape squeeze swapaxes transpose view".split()
 _VIEWS = (*_VIEW_METHODS, "broadcast_to", "expand_dims", "unflatten")
+_FILLS = [name + like for name in ("empty", "full", "ones", "zeros") for like in ("", "_like")]
 _HARMLESS = ("Dtype", "cpu", "finfo", "gpu", "iinfo", "issubdtype")
 _OPERATORS = "add sub mul truediv floordiv mod pow matmul and or xor lshift rshift".split()
 _ON_VALUES = "abs neg invert eq ne lt le gt ge bool int float index array dlpack setitem".split()
@@ -36,7 +37,7 @@ class Sealed:
         if isinstance(val, Sealed):
             self._value = val.astype(dtype or val.dtype)._value
         else:
-            constant = mx.array(_numbers(val, "mx.array"), dtype)
+            constant = mx.array(_plain(val, "mx.array"), dtype)
             self._value = Value(Plain(make=lambda: constant), constant.shape, constant.dtype)
 
     shape = property(lambda self: self._value.shape)
@@ -102,10 +103,7 @@ def imports(metal_kernel: Callable[..., Any]) -> Mapping[str, object]:
         or isinstance(value, mx.Dtype | mx.DtypeCategory | float)
     }
     views = {name: functools.partial(_view, getattr(mx, name)) for name in _VIEWS}
-    fills: dict[str, object] = {"full": _full, "full_like": _full_like}
-    for name, number in {"empty": 0, "zeros": 0, "ones": 1}.items():
-        fills[name] = lambda shape, dtype=mx.float32, n=number: _full(shape, n, dtype)
-        fills[f"{name}_like"] = lambda a, dtype=None, n=number: _full_like(a, n, dtype)
+    fills = {name: functools.partial(_fill, name) for name in _FILLS if hasattr(mx, name)}
     core = _Refusing(
         "mx",
         mx,
@@ -177,14 +175,15 @@ class _Kernel:
         verbose: bool = False,
         stream: object = None,
     ) -> list[Sealed]:
-        if stream is not None and stream is not mx.gpu:
-            _refuse("a stream of its own, or the CPU")
+        _require_default(stream)
         grid, threadgroup = _whole(grid), _whole(threadgroup)
         if min(*grid, *threadgroup) < 1:  # MLX would hand this to the driver unchecked.
             message = f"it is never launched: its grid is {grid}, in groups of {threadgroup}"
             raise Rejection(Status.WRONG, message)
         if len(output_shapes) != len(output_dtypes):
             raise ValueError("output_shapes and output_dtypes must be of one length")
+        if not all(isinstance(x, Sealed | int | float) for x in inputs):
+            raise TypeError("each of a launch's inputs must be an array or a number")
         sources = tuple((x if type(x) is Sealed else Sealed(x))._value for x in inputs)
         flagged = zip(sources, self._assumes_contiguous, strict=False)
         step = Launch(
@@ -204,6 +203,11 @@ def _refuse(operation: str) -> NoReturn:
     raise library_work(operation)
 
 
+def _require_default(stream: object) -> None:
+    if stream is not None and stream is not mx.gpu:
+        _refuse("a stream of its own, or the CPU")
+
+
 def _sealed(value: Value) -> Sealed:
     array = object.__new__(Sealed)
     array._value = value
@@ -214,30 +218,36 @@ def _whole(sizes: Sequence[int]) -> tuple[int, ...]:
     return tuple(map(operator.index, sizes))
 
 
-def _numbers(value: Any, operation: str) -> Any:
+def _plain(value: Any, operation: str) -> Any:
+    """A copy of an argument that must hold no array."""
     if isinstance(value, list | tuple):
-        return [_numbers(item, operation) for item in value]
-    return value if isinstance(value, int | float) else _refuse(f"{operation} of an array")
+        return [_plain(item, operation) for item in value]
+    is_plain = isinstance(value, int | float | mx.Dtype | None)
+    return value if is_plain else _refuse(f"{operation} of an array")
 
 
-def _full(shape: Any, vals: Any, dtype: mx.Dtype | None = None) -> Sealed:
-    make = functools.partial(mx.full, shape, _numbers(vals, "mx.full"), dtype)
+def _twin(array: Sealed) -> mx.array:
+    """Never evaluated. From it MLX works out a shape, and raises what it would for a user."""
+    return mx.zeros(array.shape, array.dtype)
+
+
+def _fill(name: str, *args: Any, **keywords: Any) -> Sealed:
+    _require_default(keywords.pop("stream", None))
+    model = [_twin(args[0])] if name.endswith("_like") else []
+    others = _plain(args[len(model) :], f"mx.{name}")
+    named = {key: _plain(value, f"mx.{name}") for key, value in keywords.items()}
+    make = functools.partial(getattr(mx, name), *model, *others, **named)
     twin = make()
     return _sealed(Value(Plain(make=make, filled_bytes=twin.nbytes), twin.shape, twin.dtype))
 
 
-def _full_like(a: Sealed, vals: Any, dtype: mx.Dtype | None = None) -> Sealed:
-    return _full(a.shape, vals, dtype or a.dtype)
-
-
 def _view(function: Callable[..., mx.array], array: Sealed, *args: Any, **keywords: Any) -> Sealed:
-    if keywords.pop("stream", None) not in (None, mx.gpu):
-        _refuse("a stream of its own, or the CPU")
+    _require_default(keywords.pop("stream", None))
 
     def make(source: mx.array) -> mx.array:
         return function(source, *args, **keywords)
 
-    twin = make(mx.zeros(array.shape, array.dtype))  # Never evaluated: MLX works out the shape.
+    twin = make(_twin(array))
     return _sealed(Value(Plain(sources=(array._value,), make=make), twin.shape, twin.dtype))
 
 
