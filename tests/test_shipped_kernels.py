@@ -6,14 +6,19 @@ import pytest
 
 from autoresearch import catalogue
 from autoresearch.cli import config
+from autoresearch.dtypes import DTYPES
 from autoresearch.judge.contender import Contender
 from autoresearch.judge.screen import screen
 from autoresearch.kernel import Candidate
 from autoresearch.search.tuner import configurations
 from autoresearch.trial import Status
 
-EXAMINERS = {"cpu_c": "cpu_examiner", "cuda_triton": "triton_examiner"}
-DTYPES = {"cpu_c": ["float32"], "cuda_triton": ["float16", "bfloat16", "float32"]}
+EXAMINERS = {
+    "cpu_c": "cpu_examiner",
+    "cuda_triton": "triton_examiner",
+    "metal_mlx": "metal_examiner",
+}
+NEEDS = {"cpu_c": [], "cuda_triton": [pytest.mark.triton], "metal_mlx": [pytest.mark.metal]}
 VARIANTS = {
     "gemm": [
         {"m": 200, "n": 264, "k": 136},
@@ -22,24 +27,35 @@ VARIANTS = {
     "softmax": [{"rows": 70, "cols": 1000}],
     "rmsnorm": [{"rows": 70, "cols": 1000}],
 }
+SPECIALISED = {
+    "few_rows.py": [{"m": 3, "n": 264, "k": 136}, {"m": 8, "n": 70, "k": 513, "bias": True}],
+    "few_rows_linear.py": [
+        {"m": 3, "n": 264, "k": 136, "layout": "linear"},
+        {"m": 8, "n": 70, "k": 513, "layout": "linear", "bias": True},
+    ],
+}
+# How many cases run by default, each of a different task. The rest are slow.
+SAMPLED = {"cpu_c": 3, "cuda_triton": 3, "metal_mlx": 1}
 
 
 def matrix():
-    """One seeded case of each kernel runs by default, and the rest are slow."""
     for name, backend in config.backends().items():
+        dtypes = ["float32"] if name == "cpu_c" else DTYPES
+        shuffler = random.Random(name)
+        sampled_tasks = shuffler.sample(list(VARIANTS), SAMPLED[name])
         for task, variants in VARIANTS.items():
-            for kernel in catalogue.shipped_kernels(backend, task):
-                workloads = [
-                    config.default_task(task, name, dtype=dtype, **variant)
-                    for dtype in DTYPES[name]
-                    for variant in variants
-                    if (kernel.name, dtype) != ("persistent_tma.py", "float32")
-                ]
-                sampled = random.Random(f"{task} {kernel.name}").choice(workloads)
-                for workload in workloads:
-                    marks = [] if workload == sampled else [pytest.mark.slow]
-                    label = f"{name} {kernel.name} {workload.label}"
-                    yield pytest.param(name, kernel, workload, marks=marks, id=label)
+            cases = [
+                (kernel, config.default_task(task, name, dtype=dtype, **variant))
+                for kernel in catalogue.shipped_kernels(backend, task)
+                for dtype in dtypes
+                for variant in SPECIALISED.get(kernel.name, variants)
+                if (kernel.name, dtype) != ("persistent_tma.py", "float32")
+            ]
+            sampled = shuffler.choice(cases) if task in sampled_tasks else None
+            for case in cases:
+                marks = NEEDS[name] + ([] if case is sampled else [pytest.mark.slow])
+                label = f"{name} {case[0].name} {case[1].label}"
+                yield pytest.param(name, *case, marks=marks, id=label)
 
 
 @pytest.mark.parametrize(("backend", "kernel", "workload"), list(matrix()))

@@ -12,8 +12,14 @@ from autoresearch.kernel import Candidate
 from autoresearch.settings import JudgeSettings
 from autoresearch.trial import Status
 
-BACKENDS = {name: config.backends()[name] for name in ("cpu_c", "cuda_triton")}
+from .simulated_mac import Unchecked
+
+BACKENDS = config.backends()
 SPECIMENS = {name: specimens(backend) for name, backend in BACKENDS.items()}
+NEEDS = {"cpu_c": [], "cuda_triton": [pytest.mark.triton], "metal_mlx": [pytest.mark.metal]}
+# Each starts a worker, and most a compiler too, so by default a seeded few of different kinds run.
+SAMPLED = {"cpu_c": 18, "cuda_triton": 10, "metal_mlx": 6}
+AS_ON_A_MAC = "metal_mlx, unchecked"
 
 COMMON_KINDS = {
     "outputs smaller than the tolerance",
@@ -35,32 +41,42 @@ COMMON_KINDS = {
     "fault",
     "unusual",
 }
-KINDS = {"cpu_c": COMMON_KINDS, "cuda_triton": COMMON_KINDS | {"race"}}
+KINDS = {
+    "cpu_c": COMMON_KINDS,
+    "cuda_triton": COMMON_KINDS | {"race"},
+    "metal_mlx": COMMON_KINDS | {"race", "stale code"},
+}
 
 
-def left_to_slow_runs(backend):
-    """Each cuda_triton specimen starts torch afresh, so CI takes a seeded one of each kind."""
-    if backend != "cuda_triton":
-        return set()
+def sample(backend):
     pool = [specimen for specimen in SPECIMENS[backend] if not specimen.needs_device]
     random.Random(0).shuffle(pool)
-    one_of_each = {specimen.kind: specimen.name for specimen in pool}
-    return {specimen.name for specimen in pool} - set(one_of_each.values())
+    one_of_each = {specimen.kind: specimen.name for specimen in pool if not specimen.hangs}
+    return list(one_of_each.values())[: SAMPLED[backend]]
 
 
 def cases():
     for backend, collection in SPECIMENS.items():
-        slow = left_to_slow_runs(backend)
+        sampled = sample(backend)
         for specimen in collection:
-            marks = [pytest.mark.gpu] if specimen.needs_device else []
-            marks += [pytest.mark.slow] if specimen.name in slow else []
+            marks = [*NEEDS[backend]]
+            if specimen.needs_device and backend == "cuda_triton":
+                marks.append(pytest.mark.gpu)
+            elif specimen.name not in sampled:
+                marks.append(pytest.mark.slow)
             yield pytest.param(backend, specimen, marks=marks, id=f"{backend}-{specimen.name}")
+    # What `doctor` will judge on a Mac, where no emulator sees into a kernel's outputs.
+    for specimen in SPECIMENS["metal_mlx"]:
+        if not specimen.needs_emulator:
+            marks = [pytest.mark.emulator, pytest.mark.slow]
+            yield pytest.param(AS_ON_A_MAC, specimen, marks=marks, id=f"unchecked-{specimen.name}")
 
 
 @pytest.fixture(scope="module")
 def examiner(request):
     values = config.resolved(config.choices("judge")["default"])
-    with Lab(BACKENDS[request.param], config.typed("judge", values, JudgeSettings)) as lab:
+    backend = Unchecked() if request.param == AS_ON_A_MAC else BACKENDS[request.param]
+    with Lab(backend, config.typed("judge", values, JudgeSettings)) as lab:
         yield Examiner(lab)
 
 
@@ -72,6 +88,8 @@ def test_verdict(examiner, specimen):
     workload = config.default_task(specimen.task, lab.backend.name, **specimen.settings)
     if workload.dtype not in lab.device.dtypes:
         pytest.skip(f"{lab.device.name} has no {workload.dtype}")
+    if not specimen.runs_on(lab.device):
+        pytest.skip(f"it is not for {lab.device.name}")
 
     judgement = judge_specimen(examiner, specimen, workload)
     first_line = judgement.message.partition("\n")[0]
