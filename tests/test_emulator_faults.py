@@ -139,6 +139,12 @@ FAULTS = [
         f"threadgroup float s;\nif (i == 0) s = 1;\n{BARRIER}\nout[i] = s; //!",
         threadgroup=(32, 1, 1),
     ),
+    fault(
+        "an initialiser is not relied on",
+        "uninitialised read of `s`",
+        "threadgroup float s[4] = {0};\nout[i] = s[1]; //!",
+        marks=slow,
+    ),
     fault("output read first", "uninitialised read of `out`", "out[i] += x[i]; //!"),
     fault(
         "atomic without init_value",

@@ -99,8 +99,8 @@ IDIOMS = [
         i + np.tile([11, 9, 2, 5], 16),
         f"""threadgroup float4 s[16];
         if (i < 16) {{
-          float4 v = {{0, 0, 0, 0}};
-          v.zw += float2(1, 2);
+          float4 v = {{0.0f}}, two = {{1, 2}};
+          v.zw += two.xy + two.zw;
           v[3]++;
           s[i] = ((const device float4*)x)[i];
           s[i].yx = s[i].xy + 10;
@@ -137,7 +137,7 @@ IDIOMS = [
         Shared* mine = s + i;
         Source from = x;
         threadgroup float *const again = mine;
-        alignas(16) threadgroup metal::vec<half, 2> pairs[64 / 2 * 2];
+        alignas(16) threadgroup metal::vec<half, 2> pairs[N * 2];
         static constexpr int STEP = 2;
         array<float, 2> own = {1, 2};
         thread float* last = &own[1];
@@ -145,7 +145,8 @@ IDIOMS = [
         pairs[i] = 1;
         bump(*last, STEP);
         MLX_MTL_PRAGMA_UNROLL
-        for (auto k = 0; k < 1; k++) out[i] = *again + own[1] + pick(s, i) * 0 + x[i] + pairs[i].y;""",
+        for (auto k = 0; k < 1; k++) out[i] = *again + own[1] + pairs[i].y;
+        out[i] += pick(s, i) - 8;""",
         """#include <metal_stdlib>
         #include <metal_simdgroup_matrix>
         using namespace metal;
@@ -156,6 +157,7 @@ IDIOMS = [
         static inline float pick(threadgroup float s[64], uint i) { return s[i]; }
         inline void bump(thread float& value, int by) { value += by; }
         """,
+        template=[("N", 32)],
     ),
     idiom(
         "lanes meet again after a branch, in a loop and a helper",
@@ -286,7 +288,6 @@ INVALID = [
     ("f(out[i]); //!", "void f(thread float& v) {}\n", "from the device to the thread"),
     ("auto p = (threadgroup float*)out; //!", "", "from the device to the threadgroup"),
     ("threadgroup float s[4];\ndevice float* p = s; //!", "", "cannot initialize"),
-    ("threadgroup float s[4] = {0}; //!", "", "cannot have an initializer"),
     ("f();", "void f() {\n  threadgroup float s[4]; //!\n}\n", "only in a kernel function"),
     ("", "const float scale = 2; //!\n", "must reside in constant address space"),
     ("", "constexpr int TILE = 2; //!\n", "must reside in constant address space"),
@@ -327,6 +328,8 @@ def test_too_many_buffers():
 
 
 BEYOND = [
+    ("threadgroup float s = x[0];\nout[i] = s;", "", "initialiser"),
+    ("float4 v = {x[i]};", "", "use parentheses"),
     ("out[i] = unpack_unorm4x8_to_float(i).x;", "", "unpack_unorm4x8_to_float"),
     ("out[i] = metal::determinant(float2x2(1));", "", "determinant"),
     ("out[i] = reflect(float2(1), float2(1)).x;", "", "reflect"),

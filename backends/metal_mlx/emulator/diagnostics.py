@@ -26,8 +26,8 @@ _ABSENT = re.compile(
     | M_\w+_(H|BF) | (FLT|HALF|BFLT)_(DIG|MANT_DIG|RADIX|DECIMAL_DIG|M(AX|IN)_(10_)?EXP)
     | MAXBFLOAT | HUGE_VALBF | U?INT(8|16|64)_M(AX|IN) | simd
     | is_(class|enum|union|function|volatile|object|compound|fundamental|[lr]value_reference)(_v)?
-    | (add_\w+|remove_(volatile|all_extents|addrspace)|decay|common_type|make_scalar)(_t)?
-    | _?(con|dis)junction(_v)? | declval | vec_elements
+    | (add_\w+|remove_(volatile|all_extents)|decay|common_type|make_scalar)(_t)?
+    | (_?con|dis)junction(_v)? | declval | vec_elements
     | has_\w+_NaN | signaling_NaN | digits10 | (max|min)_exponent(10)? | radix | round_error
     """,
     re.VERBOSE,

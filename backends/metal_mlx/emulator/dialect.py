@@ -25,12 +25,17 @@ _THREADGROUP_VARIABLE = re.compile(
 _THREADGROUP_ALIAS = re.compile(r"\b(typedef|using|static)\b")
 METHOD_SPACE = re.compile(r"(\)\s*(?:const\s+)?)(device|threadgroup|constant)(?=\s*[{:;])")
 _METHOD_RANKS = {"device": 1, "threadgroup": 2, "constant": 3}
+_INSTANTIATION_ATTRIBUTES = re.compile(r"\btemplate((?:[\s\\]*\[\[.*?\]\])+)", re.DOTALL)
 _SWIZZLE = re.compile(r"(?:\.|->)\s*([xyzw]{2,4}|[rgba]{1,4})\b")
 _USUAL_SWIZZLES = frozenset("r g b a xy yx zw wz xz yw yz xyz yzw xyzw wzyx rgb".split())
 
 
+def _blanked(text: str) -> str:
+    return re.sub(r"(\\?\n)|.", lambda m: m[1] or " ", text)
+
+
 def _without_comments(text: str) -> str:
-    return _COMMENT_OR_STRING.sub(lambda m: m[1] or re.sub(r"[^\n]", " ", m[0]), text)
+    return _COMMENT_OR_STRING.sub(lambda m: m[1] or _blanked(m[0]), text)
 
 
 def _include(match: re.Match[str]) -> str:
@@ -61,6 +66,7 @@ def _method_space(match: re.Match[str]) -> str:
 
 def to_cpp(metal: str) -> str:
     text = _INCLUDE.sub(_include, _without_comments(metal))
+    text = _INSTANTIATION_ATTRIBUTES.sub(lambda m: "template" + _blanked(m[1]), text)
     text = text.replace("[[threadgroup(", "[[threadgroup_index(")
     text = _FLOAT_SUFFIX.sub(_literal, text)
     text = _ARRAY_PARAMETER.sub(lambda m: f"{m[1]} (*{m[2]}){m[3]}", text)

@@ -1,4 +1,4 @@
-"""Two analyses of a kernel's IR: where pointers may lead, and where threads may wait."""
+"""Analyses of a kernel's IR: what is called, where pointers may lead, and where threads may wait."""
 
 import re
 from collections import defaultdict
@@ -69,6 +69,16 @@ class Pointers:
                         self._shared[callee.name].add(parameter)
                         again.add(callee.name)
         return again | ({function.name} if len(holders) > known else set())
+
+
+def reachable(module: Module, root: str) -> set[str]:
+    """The names of the functions that `root` may call, and its own."""
+    found, pending = set(), {root}
+    while pending:
+        found.add(name := pending.pop())
+        callees = {instruction.callee for instruction in module.functions[name].body}
+        pending |= (callees & module.functions.keys()) - found
+    return found
 
 
 def loops(function: Function) -> dict[int, range]:

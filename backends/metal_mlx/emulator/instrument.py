@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 from . import llvm
 from .errors import CannotEmulate
-from .flow import Pointers, Positions, loops
+from .flow import Pointers, Positions, loops, reachable
 from .llvm import NAME, Function, Instruction, leading_type, operands, size_of
 from .source import USER_PARTS
 
@@ -239,17 +239,27 @@ def instrument(llvm_ir: str, buffer_count: int) -> Instrumented:
         for line in _Rewriter(function, pointers, positions, sites).rewrite()
     )
 
+    # Another kernel in the header takes none of this one's threadgroup memory.
+    used = {
+        symbol
+        for name in reachable(module, "emu_entry")
+        for instruction in module.functions[name].body
+        if "addrspace(3) @" in instruction.text
+        for symbol in re.findall(rf"@{NAME}", instruction.text)
+    }
     declarations, names, sizes = [], list[str](), []
     for declaration in module.declarations:
-        if not (variable := _THREADGROUP_VARIABLE.match(declaration)):
+        if declaration.startswith("@_ZGVZ"):  # The guard of a static variable.
+            raise CannotEmulate("a threadgroup variable has an initialiser that is not constant")
+        variable = _THREADGROUP_VARIABLE.match(declaration)
+        if not variable or variable[1] not in used:
             declarations.append(declaration)
             continue
         address = _ADDRESS_TAG | (buffer_count + len(names)) << _BUFFER_SHIFT | _OFFSET_BIAS
         pointer = f"inttoptr (i64 {address} to ptr addrspace(3))"
-        code, uses = re.subn(rf"{re.escape(variable[1])}(?![\w.$])", pointer, code)
-        if uses:
-            names.append(_source_name(variable[1]))
-            sizes.append(size_of(leading_type(variable[2])))
+        code = re.sub(rf"{re.escape(variable[1])}(?![\w.$])", pointer, code)
+        names.append(_source_name(variable[1]))
+        sizes.append(size_of(leading_type(variable[2])))
     if buffer_count + len(names) > _MOST_BUFFERS or len(sites) > _MOST_SITES:
         raise CannotEmulate("it has too many threadgroup variables or lines")
 

@@ -33,6 +33,8 @@ _ALIAS_WITH_SPACE = re.compile(
     rb"(?:#\s*define|using)\s+(\w+)[^\n;]*\b(?:thread|device|constant|threadgroup)\b"
     rb"|typedef[^;]*\b(?:thread|device|constant|threadgroup)\b[^;]*\b(\w+)\s*;"
 )
+# The parts of a type that may hold any expression.
+_ARGUMENTS_AND_SIZES = re.compile(r"\[.*\]|<.*>|decltype\(.*\)")
 _LINE_MARK = re.compile(rb'^#line 1 "(\w+)"\n', re.MULTILINE)
 
 
@@ -42,8 +44,7 @@ def _type(node: Node) -> str:
 
 
 def _outer_type(node: Node) -> str:
-    """Without template arguments, which may hold anything."""
-    return re.sub(r"<.*>", "", _type(node))
+    return _ARGUMENTS_AND_SIZES.sub("", _type(node))
 
 
 def _space(node: Node) -> str:
@@ -59,6 +60,12 @@ def _offset(location: Node) -> int | None:
     """In the unit. What a macro expands to is placed where the macro was used."""
     offset: int | None = location.get("expansionLoc", location).get("offset")
     return offset
+
+
+def _is_zero(node: Node) -> bool:
+    if "castKind" in node or node["kind"] == "ParenExpr":
+        return _is_zero(node["inner"][0])
+    return node.get("value") in ("0", False)
 
 
 def _top_level(tree: str) -> Iterator[Node]:
@@ -92,11 +99,13 @@ class _Linter:
     def _refuse(self, node: Node, problem: str) -> None:
         self.errors[report(self._text, *self._place(node), problem)] = None
 
+    def _beyond(self, node: Node, what: str) -> CannotEmulate:
+        return CannotEmulate(report(self._text, *self._place(node), what, "not emulated"))
+
     def _problem(self, node: Node, parents: tuple[Node, ...]) -> str | None:
         kind = node.get("kind", "")
         if kind in ("GCCAsmStmt", "FileScopeAsmDecl", "AsmLabelAttr"):
-            place = self._place(node)
-            raise CannotEmulate(report(self._text, *place, "assembly", "not emulated"))
+            raise self._beyond(node, "assembly")
         if kind in _FORBIDDEN:
             return _FORBIDDEN[kind]
         if node.get("referencedDecl", {}).get("name") == "__syncthreads":  # Built in for NVPTX.
@@ -110,12 +119,14 @@ class _Linter:
                 return "pointer or reference type must have explicit address space qualifier"
         if kind == "VarDecl":
             return self._variable_problem(node, parents)
+        if kind in ("CXXConstructExpr", "CXXTemporaryObjectExpr"):
+            return self._constructor_problem(node)
         if "castKind" in node:
             return self._cast_problem(node, parents)
         return None
 
     def _lacks_space(self, node: Node) -> bool:
-        written = re.sub(r"<.*>", "", node.get("type", {}).get("qualType", ""))
+        written = _ARGUMENTS_AND_SIZES.sub("", node.get("type", {}).get("qualType", ""))
         if not re.search(r"[*&]", written) or _space(node) != "thread":
             return False
         # `thread` expands to nothing, so only the text can tell whether it is there.
@@ -143,10 +154,22 @@ class _Linter:
         elif own_space == "threadgroup":
             if functions and not self._is_kernel(functions[-1]):
                 return "threadgroup variables can be declared only in a kernel function"
-            if "init" in node and node["init"] != "call":
-                return "a variable in the threadgroup address space cannot have an initializer"
         elif node.get("storageClass") == "static" and not constant:
             return "variables in function scope cannot be declared static"
+        return None
+
+    def _constructor_problem(self, node: Node) -> str | None:
+        """A vector may be given too few scalars in braces, and only there."""
+        vector = re.search(r"^(?:const )?emu::Vector<[\w ]+, (\d+),", _type(node))
+        given = node.get("inner", [])
+        if not vector or not given or len(given) == int(vector[1]):
+            return None
+        if any("Vector<" in _type(part) for part in given):
+            return None
+        if len(given) > 1 and not node.get("list"):
+            return f"no matching constructor: {len(given)} values for a vector of {vector[1]}"
+        if len(given) == 1 and node.get("list") and not _is_zero(given[0]):
+            raise self._beyond(node, "one scalar in braces for a vector; use parentheses")
         return None
 
     def _is_kernel(self, function: Node) -> bool:

@@ -67,10 +67,26 @@ EMU_TRANSFORM(remove_extent, __remove_extent)
 EMU_TRANSFORM(remove_pointer, __remove_pointer)
 EMU_TRANSFORM(remove_reference, __remove_reference_t)
 
+template <class T>
+struct remove_addrspace {
+  using type = T;
+};
+template <class T>
+struct remove_addrspace<device T> : remove_addrspace<T> {};
+template <class T>
+struct remove_addrspace<threadgroup T> : remove_addrspace<T> {};
+template <class T>
+struct remove_addrspace<constant T> : remove_addrspace<const T> {};
+template <class T>
+using remove_addrspace_t = typename remove_addrspace<T>::type;
+
 template <class A, class B>
 constexpr bool is_same_v = __is_same(A, B);
 template <class A, class B>
 struct is_same : bool_constant<is_same_v<A, B>> {};
+
+template <class... Conditions>
+struct _disjunction : bool_constant<(Conditions::value || ...)> {};
 
 template <class From, class To>
 constexpr bool is_convertible_v = __is_convertible(From, To);

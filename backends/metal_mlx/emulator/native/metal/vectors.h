@@ -151,6 +151,12 @@ struct alignas(sizeof(T) * (Packed ? 1 : N == 3 ? 4 : N))
   constexpr Vector(Parts... parts)
       : Vector(metal::bool_constant<sizeof...(Parts) == N>(), parts...) {}
 
+  // The rest are 0. lint.py allows this only in braces.
+  template <class... Scalars,
+            enable_if_t<(sizeof...(Scalars) > 1 && sizeof...(Scalars) < N) &&
+                            ((width<Scalars> == 1) && ...), long> = 0>
+  constexpr Vector(Scalars... scalars) : Vector(metal::true_type(), scalars...) {}
+
   T& operator[](i64 i) { return reinterpret_cast<T*>(this)[checked_index(i, N)]; }
   constexpr const T& operator[](i64 i) const {
     checked_index(i, N);
