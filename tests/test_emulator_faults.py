@@ -196,6 +196,13 @@ FAULTS = [
         "simdgroup_float8x8 a;\nsimdgroup_load(a, x + i, 0); //!",
         marks=slow,
     ),
+    fault(
+        "no return",
+        "without its return",
+        "out[i] = f(i);",
+        "float f(uint i) { if (i < 9) return 1; } //!\n",
+        marks=slow,
+    ),
     fault("endless loop", "endless loop", "for (uint k = 8; k >= 0; k--) {} //!"),
 ]
 

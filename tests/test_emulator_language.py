@@ -279,6 +279,8 @@ INVALID = [
     ("out[i] = float2(1).xyz.x; //!", "", "exceeds"),
     ("float2 v;\nv.xx = float2(1); //!", "", "duplicate components"),
     ("if (float2(1) < 2) out[i] = 0; //!", "", "not contextually convertible to 'bool'"),
+    ("float2 v;\nthread float* p = &v[0]; //!", "", "cannot bind to a vector element"),
+    ("float2 v;\nf(v.x); //!", "void f(thread float& v) {}\n", "cannot bind to a vector element"),
     ("out[i] = as_type<float>(1.0h); //!", "", "same size"),
     ("out[i] = simd_sum(long2(i)).x; //!", "", "no matching function"),
     ("float own;\nfloat* p = &own; //!", "", "explicit address space"),

@@ -61,7 +61,7 @@ class _Definition:
         self.row_contiguous = ensure_row_contiguous
 
     def check(self, inputs: list[Any], options: dict[str, Any]) -> _Call:
-        kinds = [(x.shape, x.dtype) if isinstance(x, mx.array) else x for x in inputs]
+        kinds = [(x.shape, x.dtype) if hasattr(x, "shape") else x for x in inputs]
         key = repr((kinds, options))
         if key not in self._calls:
             self._calls[key] = self._trace(inputs, options)

@@ -1,4 +1,4 @@
-"""Analyses of a kernel's IR: what is called, where pointers may lead, and where threads may wait."""
+"""Analyses of a kernel's IR: what is called, where pointers may lead, where threads wait."""
 
 import re
 from collections import defaultdict

@@ -148,7 +148,7 @@ class _Rewriter:
         return f"call void @emu_store({', '.join(arguments)}, {_alignment(alignment)})"
 
     def _call(self, instruction: Instruction) -> str:
-        if not instruction.callee.startswith("llvm."):
+        if instruction.callee == "llvm.trap" or not instruction.callee.startswith("llvm."):
             self._mark(instruction)
         if not instruction.callee.startswith(("llvm.memcpy", "llvm.memmove", "llvm.memset")):
             return instruction.text

@@ -35,6 +35,7 @@ _ALIAS_WITH_SPACE = re.compile(
 )
 # The parts of a type that may hold any expression.
 _ARGUMENTS_AND_SIZES = re.compile(r"\[.*\]|<.*>|decltype\(.*\)")
+_ALIGNED_VECTOR = re.compile(r"^[^<]*emu::Vector<[\w ]+, \d+, false")
 _LINE_MARK = re.compile(rb'^#line 1 "(\w+)"\n', re.MULTILINE)
 
 
@@ -66,6 +67,29 @@ def _is_zero(node: Node) -> bool:
     if "castKind" in node or node["kind"] == "ParenExpr":
         return _is_zero(node["inner"][0])
     return node.get("value") in ("0", False)
+
+
+def _is_vector_element(node: Node) -> bool:
+    if node.get("kind") == "MemberExpr" and node["name"] in ("x", "y", "z", "w"):
+        vector = node["inner"][0]
+    elif node.get("kind") == "CXXOperatorCallExpr" and "Vector<" not in _type(node):
+        vector = node["inner"][1]
+    else:
+        return False
+    while vector["kind"] == "ImplicitCastExpr":
+        vector = vector["inner"][0]
+    return node["valueCategory"] == "lvalue" and bool(_ALIGNED_VECTOR.search(_type(vector)))
+
+
+def _is_referred_to(lvalue: Node, parents: tuple[Node, ...]) -> bool:
+    """Where an lvalue is read or made const, its parent is a cast."""
+    user = next(parent for parent in reversed(parents) if parent["kind"] != "ParenExpr")
+    if user["kind"] == "UnaryOperator":
+        return bool(user["opcode"] == "&")
+    # In a template that is not yet instantiated there are no casts, nor is anything resolved.
+    resolved = "&" in _type(user) if user["kind"] == "VarDecl" else "dependent" not in _type(user)
+    binds = user["kind"] in ("VarDecl", "CallExpr", "CXXMemberCallExpr")
+    return binds and resolved and "const" not in _type(lvalue) + _type(user)
 
 
 def _top_level(tree: str) -> Iterator[Node]:
@@ -121,6 +145,8 @@ class _Linter:
             return self._variable_problem(node, parents)
         if kind in ("CXXConstructExpr", "CXXTemporaryObjectExpr"):
             return self._constructor_problem(node)
+        if _is_vector_element(node) and _is_referred_to(node, parents):
+            return "a pointer or non-const reference cannot bind to a vector element"
         if "castKind" in node:
             return self._cast_problem(node, parents)
         return None

@@ -24,7 +24,7 @@ _METAL_FLAGS = (
     "-fgnuc-version=4.2.1 -fno-threadsafe-statics -fvisibility=hidden -fwrapv -fno-finite-loops "
     "-cl-single-precision-constant -ffloat16-excess-precision=none "
     "-fbfloat16-excess-precision=none -ffp-contract=off -fno-strict-float-cast-overflow "
-    "-fno-strict-return -ftrivial-auto-var-init=pattern -fno-validate-pch "
+    "-ftrivial-auto-var-init=pattern -fno-validate-pch "
     "-fno-caret-diagnostics -fno-spell-checking -fno-elide-type "
     "-fdiagnostics-print-source-range-info -Wno-everything "
     "-Werror=vla-cxx-extension -Werror=c++11-narrowing -Werror=return-mismatch"

@@ -7,7 +7,7 @@ template <class... Arguments>
 using Real = enable_if_t<__is_floating_point(Element<Common<Arguments...>>), Common<Arguments...>>;
 
 template <class T, int N, int... I>
-constexpr T sum(Vector<T, N, false, Indices<int, I...>> terms) {
+constexpr T sum_of_components(Vector<T, N, false, Indices<int, I...>> terms) {
   return (... + component<I>(terms));
 }
 
@@ -17,7 +17,7 @@ namespace metal {
 
 template <class A, class B, class V = emu::Real<A, B>>
 constexpr emu::Element<V> dot(A a, B b) {
-  return emu::sum(V(a) * V(b));
+  return emu::sum_of_components(V(a) * V(b));
 }
 
 template <class A, class V = emu::Real<A>>
@@ -50,8 +50,7 @@ V cross(A a, B b) {
   return V(a.y * b.z - a.z * b.y, a.z * b.x - a.x * b.z, a.x * b.y - a.y * b.x);
 }
 
-#define EMU_GEOMETRY \
-  using metal::distance, metal::length, metal::normalize;
+#define EMU_GEOMETRY using metal::distance, metal::length, metal::normalize;
 namespace fast {
 EMU_GEOMETRY
 }
@@ -135,11 +134,17 @@ matrix<T, Rows, Columns> transpose(matrix<T, Columns, Rows> a) {
   return result;
 }
 
-#define EMU_MATRIX_NAMES(columns, rows)                      \
+#define EMU_MATRIX_NAMES(columns, rows)                         \
   typedef matrix<float, columns, rows> float##columns##x##rows; \
   typedef matrix<half, columns, rows> half##columns##x##rows;
-EMU_MATRIX_NAMES(2, 2) EMU_MATRIX_NAMES(2, 3) EMU_MATRIX_NAMES(2, 4)
-EMU_MATRIX_NAMES(3, 2) EMU_MATRIX_NAMES(3, 3) EMU_MATRIX_NAMES(3, 4)
-EMU_MATRIX_NAMES(4, 2) EMU_MATRIX_NAMES(4, 3) EMU_MATRIX_NAMES(4, 4)
+EMU_MATRIX_NAMES(2, 2)
+EMU_MATRIX_NAMES(2, 3)
+EMU_MATRIX_NAMES(2, 4)
+EMU_MATRIX_NAMES(3, 2)
+EMU_MATRIX_NAMES(3, 3)
+EMU_MATRIX_NAMES(3, 4)
+EMU_MATRIX_NAMES(4, 2)
+EMU_MATRIX_NAMES(4, 3)
+EMU_MATRIX_NAMES(4, 4)
 
 }  // namespace metal

@@ -24,25 +24,32 @@ constexpr T saturated(__int128 value) {
 
 namespace metal {
 
-#define EMU_ORDERING(T)                                                       \
-  constexpr T abs(T a) { return a < 0 ? -a : a; }                             \
-  constexpr T max(T a, T b) { return a < b ? b : a; }                         \
-  constexpr T min(T a, T b) { return b < a ? b : a; }                         \
-  constexpr T clamp(T a, T low, T high) { return min(max(a, low), high); }    \
-  constexpr T max3(T a, T b, T c) { return max(max(a, b), c); }               \
-  constexpr T min3(T a, T b, T c) { return min(min(a, b), c); }               \
+#define EMU_ORDERING(T)                                                    \
+  constexpr T abs(T a) { return a < 0 ? -a : a; }                          \
+  constexpr T max(T a, T b) { return a < b ? b : a; }                      \
+  constexpr T min(T a, T b) { return b < a ? b : a; }                      \
+  constexpr T clamp(T a, T low, T high) { return min(max(a, low), high); } \
+  constexpr T max3(T a, T b, T c) { return max(max(a, b), c); }            \
+  constexpr T min3(T a, T b, T c) { return min(min(a, b), c); }            \
   constexpr T median3(T a, T b, T c) { return clamp(c, min(a, b), max(a, b)); }
-EMU_ORDERING(char) EMU_ORDERING(int8_t) EMU_ORDERING(uchar) EMU_ORDERING(short)
-EMU_ORDERING(ushort) EMU_ORDERING(int) EMU_ORDERING(uint) EMU_ORDERING(long) EMU_ORDERING(ulong)
+EMU_ORDERING(char)
+EMU_ORDERING(int8_t)
+EMU_ORDERING(uchar)
+EMU_ORDERING(short)
+EMU_ORDERING(ushort)
+EMU_ORDERING(int)
+EMU_ORDERING(uint)
+EMU_ORDERING(long)
+EMU_ORDERING(ulong)
 
 #define EMU_EXTEND_MATHS(count, name, value) EMU_FOR_VECTORS(name)
 EMU_MATHS(EMU_EXTEND_MATHS)
 
-#define EMU_INTEGER(count, name, value)                          \
-  template <class T>                                             \
-  constexpr emu::Integer<T> name(EMU_PARAMETERS_##count(T)) {    \
-    return T(value);                                             \
-  }                                                              \
+#define EMU_INTEGER(count, name, value)                       \
+  template <class T>                                          \
+  constexpr emu::Integer<T> name(EMU_PARAMETERS_##count(T)) { \
+    return T(value);                                          \
+  }                                                           \
   EMU_FOR_VECTORS(name)
 EMU_INTEGER(1, popcount, __builtin_popcountl(emu::unsigned_bits(a)))
 EMU_INTEGER(1, ctz, a ? __builtin_ctzl(a) : emu::bit_count<T>)
@@ -54,11 +61,11 @@ EMU_INTEGER(2, subsat, emu::saturated<T>(__int128(a) - b))
 EMU_INTEGER(2, hadd, (__int128(a) + b) >> 1)
 EMU_INTEGER(2, rhadd, (__int128(a) + b + 1) >> 1)
 EMU_INTEGER(2, mulhi, __int128(a) * b >> emu::bit_count<T>)
-EMU_INTEGER(2, mul24, a * b)
+EMU_INTEGER(2, mul24, a* b)
 EMU_INTEGER(2, rotate,
             emu::unsigned_bits(a) << b % emu::bit_count<T> |
                 emu::unsigned_bits(a) >> -b % emu::bit_count<T>)
-EMU_INTEGER(3, mad24, a * b + c)
+EMU_INTEGER(3, mad24, a* b + c)
 EMU_INTEGER(3, madhi, mulhi(a, b) + c)
 EMU_INTEGER(3, madsat, emu::saturated<T>(__int128(a) * b + c))
 

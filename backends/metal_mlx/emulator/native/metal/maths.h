@@ -12,8 +12,9 @@ namespace emu {
 
 // Metal converts a bfloat to float but not back, so such a call has only one candidate there.
 template <class... Arguments>
-using Widened = enable_if_t<
-    (is_one_of<Arguments, float, bfloat> && ...) && is_one_of<bfloat, Arguments...>, float>;
+using Widened =
+    enable_if_t<(is_one_of<Arguments, float, bfloat> && ...) && is_one_of<bfloat, Arguments...>,
+                float>;
 
 inline float turns(float x) { return __builtin_fmodf(x, 2.0f) * M_PI_F; }
 inline float clamp(float x, float low, float high) {
@@ -27,38 +28,61 @@ inline float smooth(float t) { return t * t * (3 - 2 * t); }
 #define EMU_LIBM_2(F, name) F(2, name, __builtin_##name##f(a, b))
 
 // F(number of arguments, name, value in terms of a, b and c)
-#define EMU_MATHS(F)                                                                          \
-  EMU_LIBM_1(F, acos) EMU_LIBM_1(F, acosh) EMU_LIBM_1(F, asin) EMU_LIBM_1(F, asinh)           \
-  EMU_LIBM_1(F, atan) EMU_LIBM_1(F, atanh) EMU_LIBM_1(F, ceil) EMU_LIBM_1(F, cos)             \
-  EMU_LIBM_1(F, cosh) EMU_LIBM_1(F, exp) EMU_LIBM_1(F, exp2) EMU_LIBM_1(F, fabs)              \
-  EMU_LIBM_1(F, floor) EMU_LIBM_1(F, log) EMU_LIBM_1(F, log10) EMU_LIBM_1(F, log2)            \
-  EMU_LIBM_1(F, rint) EMU_LIBM_1(F, round) EMU_LIBM_1(F, sin) EMU_LIBM_1(F, sinh)             \
-  EMU_LIBM_1(F, sqrt) EMU_LIBM_1(F, tan) EMU_LIBM_1(F, tanh) EMU_LIBM_1(F, trunc)             \
-  EMU_LIBM_2(F, atan2) EMU_LIBM_2(F, copysign) EMU_LIBM_2(F, fdim) EMU_LIBM_2(F, fmax)        \
-  EMU_LIBM_2(F, fmin) EMU_LIBM_2(F, fmod) EMU_LIBM_2(F, pow)                                  \
-  F(1, abs, __builtin_fabsf(a))                                                               \
-  F(1, cospi, __builtin_cosf(emu::turns(a)))                                                  \
-  F(1, sinpi, __builtin_sinf(emu::turns(a)))                                                  \
-  F(1, tanpi, __builtin_tanf(emu::turns(a)))                                                  \
-  F(1, exp10, __builtin_powf(10, a))                                                          \
-  F(1, fract, __builtin_fminf(a - __builtin_floorf(a), 0x1.fffffep-1f))                       \
-  F(1, rsqrt, 1 / __builtin_sqrtf(a))                                                         \
-  F(1, saturate, emu::clamp(a, 0, 1))                                                         \
-  F(1, sign, a > 0 ? 1 : a < 0 ? -1 : a == 0 ? a : 0)                                         \
-  F(2, divide, a / b)                                                                         \
-  F(2, max, __builtin_fmaxf(a, b))                                                            \
-  F(2, min, __builtin_fminf(a, b))                                                            \
-  F(2, powr, a < 0 ? NAN : __builtin_powf(a, b))                                              \
-  F(2, step, b < a ? 0 : 1)                                                                   \
-  F(3, clamp, emu::clamp(a, b, c))                                                            \
-  F(3, fma, __builtin_fmaf(a, b, c))                                                          \
-  F(3, fmax3, __builtin_fmaxf(__builtin_fmaxf(a, b), c))                                      \
-  F(3, fmin3, __builtin_fminf(__builtin_fminf(a, b), c))                                      \
-  F(3, fmedian3, emu::clamp(c, __builtin_fminf(a, b), __builtin_fmaxf(a, b)))                 \
-  F(3, max3, __metal_fmax3(a, b, c))                                                          \
-  F(3, min3, __metal_fmin3(a, b, c))                                                          \
-  F(3, median3, __metal_fmedian3(a, b, c))                                                    \
-  F(3, mix, a + (b - a) * c)                                                                  \
+#define EMU_MATHS(F)                                                          \
+  EMU_LIBM_1(F, acos)                                                         \
+  EMU_LIBM_1(F, acosh)                                                        \
+  EMU_LIBM_1(F, asin)                                                         \
+  EMU_LIBM_1(F, asinh)                                                        \
+  EMU_LIBM_1(F, atan)                                                         \
+  EMU_LIBM_1(F, atanh)                                                        \
+  EMU_LIBM_1(F, ceil)                                                         \
+  EMU_LIBM_1(F, cos)                                                          \
+  EMU_LIBM_1(F, cosh)                                                         \
+  EMU_LIBM_1(F, exp)                                                          \
+  EMU_LIBM_1(F, exp2)                                                         \
+  EMU_LIBM_1(F, fabs)                                                         \
+  EMU_LIBM_1(F, floor)                                                        \
+  EMU_LIBM_1(F, log)                                                          \
+  EMU_LIBM_1(F, log10)                                                        \
+  EMU_LIBM_1(F, log2)                                                         \
+  EMU_LIBM_1(F, rint)                                                         \
+  EMU_LIBM_1(F, round)                                                        \
+  EMU_LIBM_1(F, sin)                                                          \
+  EMU_LIBM_1(F, sinh)                                                         \
+  EMU_LIBM_1(F, sqrt)                                                         \
+  EMU_LIBM_1(F, tan)                                                          \
+  EMU_LIBM_1(F, tanh)                                                         \
+  EMU_LIBM_1(F, trunc)                                                        \
+  EMU_LIBM_2(F, atan2)                                                        \
+  EMU_LIBM_2(F, copysign)                                                     \
+  EMU_LIBM_2(F, fdim)                                                         \
+  EMU_LIBM_2(F, fmax)                                                         \
+  EMU_LIBM_2(F, fmin)                                                         \
+  EMU_LIBM_2(F, fmod)                                                         \
+  EMU_LIBM_2(F, pow)                                                          \
+  F(1, abs, __builtin_fabsf(a))                                               \
+  F(1, cospi, __builtin_cosf(emu::turns(a)))                                  \
+  F(1, sinpi, __builtin_sinf(emu::turns(a)))                                  \
+  F(1, tanpi, __builtin_tanf(emu::turns(a)))                                  \
+  F(1, exp10, __builtin_powf(10, a))                                          \
+  F(1, fract, __builtin_fminf(a - __builtin_floorf(a), 0x1.fffffep-1f))       \
+  F(1, rsqrt, 1 / __builtin_sqrtf(a))                                         \
+  F(1, saturate, emu::clamp(a, 0, 1))                                         \
+  F(1, sign, a > 0 ? 1 : a < 0 ? -1 : a == 0 ? a : 0)                         \
+  F(2, divide, a / b)                                                         \
+  F(2, max, __builtin_fmaxf(a, b))                                            \
+  F(2, min, __builtin_fminf(a, b))                                            \
+  F(2, powr, a < 0 ? NAN : __builtin_powf(a, b))                              \
+  F(2, step, b < a ? 0 : 1)                                                   \
+  F(3, clamp, emu::clamp(a, b, c))                                            \
+  F(3, fma, __builtin_fmaf(a, b, c))                                          \
+  F(3, fmax3, __builtin_fmaxf(__builtin_fmaxf(a, b), c))                      \
+  F(3, fmin3, __builtin_fminf(__builtin_fminf(a, b), c))                      \
+  F(3, fmedian3, emu::clamp(c, __builtin_fminf(a, b), __builtin_fmaxf(a, b))) \
+  F(3, max3, __metal_fmax3(a, b, c))                                          \
+  F(3, min3, __metal_fmin3(a, b, c))                                          \
+  F(3, median3, __metal_fmedian3(a, b, c))                                    \
+  F(3, mix, a + (b - a) * c)                                                  \
   F(3, smoothstep, emu::smooth(emu::clamp((c - a) / (b - a), 0, 1)))
 
 #define EMU_PARAMETERS_1(T) T a
@@ -90,10 +114,10 @@ inline float __metal_nextafter(float a, float b) { return __builtin_nextafterf(a
     return name(float(arguments)...);                       \
   }
 
-#define EMU_WITH_TWO_RESULTS(T)                                                \
-  inline T ldexp(T a, int exponent) { return T(__metal_ldexp(a, exponent)); }  \
+#define EMU_WITH_TWO_RESULTS(T)                                                 \
+  inline T ldexp(T a, int exponent) { return T(__metal_ldexp(a, exponent)); }   \
   inline T frexp(T a, int& exponent) { return T(__metal_frexp(a, &exponent)); } \
-  inline T modf(T a, T& whole) { return a - (whole = T(__metal_trunc(a))); }   \
+  inline T modf(T a, T& whole) { return a - (whole = T(__metal_trunc(a))); }    \
   inline T sincos(T a, T& cosine) { return cosine = T(__metal_cos(a)), T(__metal_sin(a)); }
 
 namespace metal {

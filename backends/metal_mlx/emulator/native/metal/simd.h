@@ -5,34 +5,56 @@ namespace emu {
 
 // Metal has no collectives on bool, bfloat or 64-bit integers. MLX adds some of its own.
 template <class T>
-using Lane = enable_if_t<
-    is_one_of<Element<T>, char, int8_t, uchar, short, ushort, int, uint, half, float>, T>;
+using Lane =
+    enable_if_t<is_one_of<Element<T>, char, int8_t, uchar, short, ushort, int, uint, half, float>,
+                T>;
 
 template <class T>
 using IntegerLane = enable_if_t<__is_integral(Element<T>), Lane<T>>;
 
 struct Sum {
   static constexpr int identity = 0;
-  template <class T> static T of(T a, T b) { return a + b; }
+  template <class T>
+  static T of(T a, T b) {
+    return a + b;
+  }
 };
 struct Product {
   static constexpr int identity = 1;
-  template <class T> static T of(T a, T b) { return a * b; }
+  template <class T>
+  static T of(T a, T b) {
+    return a * b;
+  }
 };
 struct Max {
-  template <class T> static T of(T a, T b) { return metal::max(a, b); }
+  template <class T>
+  static T of(T a, T b) {
+    return metal::max(a, b);
+  }
 };
 struct Min {
-  template <class T> static T of(T a, T b) { return metal::min(a, b); }
+  template <class T>
+  static T of(T a, T b) {
+    return metal::min(a, b);
+  }
 };
 struct And {
-  template <class T> static T of(T a, T b) { return a & b; }
+  template <class T>
+  static T of(T a, T b) {
+    return a & b;
+  }
 };
 struct Or {
-  template <class T> static T of(T a, T b) { return a | b; }
+  template <class T>
+  static T of(T a, T b) {
+    return a | b;
+  }
 };
 struct Xor {
-  template <class T> static T of(T a, T b) { return a ^ b; }
+  template <class T>
+  static T of(T a, T b) {
+    return a ^ b;
+  }
 };
 
 // Pairwise, as hardware would, which matters to the rounding of half.
@@ -133,63 +155,63 @@ constexpr mem_flags operator|(mem_flags a, mem_flags b) { return mem_flags(int(a
 inline void threadgroup_barrier(mem_flags flags) { emu_wait_threadgroup(uint(flags)); }
 inline void simdgroup_barrier(mem_flags flags) { emu_wait_simdgroup(uint(flags)); }
 
-#define EMU_REDUCE(name, Result, Operation, width) \
-  template <class T>                               \
-  emu::Result<T> name(T value) {                   \
+#define EMU_REDUCE(name, Result, Operation, width)    \
+  template <class T>                                  \
+  emu::Result<T> name(T value) {                      \
     return emu::reduce<emu::Operation, width>(value); \
   }
 
-#define EMU_SCAN(name, Operation, width, inclusive)           \
-  template <class T>                                          \
-  emu::Lane<T> name(T value) {                                \
+#define EMU_SCAN(name, Operation, width, inclusive)            \
+  template <class T>                                           \
+  emu::Lane<T> name(T value) {                                 \
     return emu::scan<emu::Operation, width, inclusive>(value); \
   }
 
-#define EMU_SHUFFLE(name, width, from)                    \
-  template <class T>                                      \
-  emu::Lane<T> name(T value, ushort by) {                 \
-    uint lane = emu_lane() % width;                       \
+#define EMU_SHUFFLE(name, width, from)                     \
+  template <class T>                                       \
+  emu::Lane<T> name(T value, ushort by) {                  \
+    uint lane = emu_lane() % width;                        \
     return emu::shuffle(value, value, width, from, false); \
   }
 
-#define EMU_SHUFFLE_AND_FILL(name, width, sign)                                      \
-  template <class T>                                                                 \
-  emu::Lane<T> name(T value, T filling, ushort by, ushort modulo = width) {          \
-    uint from = emu_lane() % modulo sign by;                                         \
-    return emu::shuffle(value, filling, modulo, from % modulo, from >= modulo);      \
+#define EMU_SHUFFLE_AND_FILL(name, width, sign)                                 \
+  template <class T>                                                            \
+  emu::Lane<T> name(T value, T filling, ushort by, ushort modulo = width) {     \
+    uint from = emu_lane() % modulo sign by;                                    \
+    return emu::shuffle(value, filling, modulo, from % modulo, from >= modulo); \
   }
 
-#define EMU_COLLECTIVES(prefix, width)                                                          \
-  EMU_REDUCE(prefix##_sum, Lane, Sum, width)                                                    \
-  EMU_REDUCE(prefix##_product, Lane, Product, width)                                            \
-  EMU_REDUCE(prefix##_max, Lane, Max, width)                                                    \
-  EMU_REDUCE(prefix##_min, Lane, Min, width)                                                    \
-  EMU_REDUCE(prefix##_and, IntegerLane, And, width)                                             \
-  EMU_REDUCE(prefix##_or, IntegerLane, Or, width)                                               \
-  EMU_REDUCE(prefix##_xor, IntegerLane, Xor, width)                                             \
-  EMU_SCAN(prefix##_prefix_inclusive_sum, Sum, width, true)                                     \
-  EMU_SCAN(prefix##_prefix_exclusive_sum, Sum, width, false)                                    \
-  EMU_SCAN(prefix##_prefix_inclusive_product, Product, width, true)                             \
-  EMU_SCAN(prefix##_prefix_exclusive_product, Product, width, false)                            \
-  EMU_SHUFFLE(prefix##_shuffle, width, by)                                                      \
-  EMU_SHUFFLE(prefix##_broadcast, width, by)                                                    \
-  EMU_SHUFFLE(prefix##_shuffle_xor, width, lane ^ by)                                           \
-  EMU_SHUFFLE(prefix##_shuffle_down, width, lane + by < width ? lane + by : lane)               \
-  EMU_SHUFFLE(prefix##_shuffle_up, width, lane >= by ? lane - by : lane)                        \
-  EMU_SHUFFLE(prefix##_shuffle_rotate_down, width, (lane + by) % width)                         \
-  EMU_SHUFFLE(prefix##_shuffle_rotate_up, width, (lane - by) % width)                           \
-  EMU_SHUFFLE_AND_FILL(prefix##_shuffle_and_fill_down, width, +)                                \
-  EMU_SHUFFLE_AND_FILL(prefix##_shuffle_and_fill_up, width, -)                                  \
-  inline prefix##_vote prefix##_ballot(bool vote) {                                             \
-    return prefix##_vote(emu::ballot<width>(vote));                                             \
-  }                                                                                             \
-  inline prefix##_vote prefix##_active_threads_mask() { return prefix##_ballot(true); }         \
-  inline bool prefix##_any(bool vote) { return emu::ballot<width>(vote) != 0; }                 \
-  inline bool prefix##_all(bool vote) { return emu::ballot<width>(!vote) == 0; }                \
+#define EMU_COLLECTIVES(prefix, width)                                                            \
+  EMU_REDUCE(prefix##_sum, Lane, Sum, width)                                                      \
+  EMU_REDUCE(prefix##_product, Lane, Product, width)                                              \
+  EMU_REDUCE(prefix##_max, Lane, Max, width)                                                      \
+  EMU_REDUCE(prefix##_min, Lane, Min, width)                                                      \
+  EMU_REDUCE(prefix##_and, IntegerLane, And, width)                                               \
+  EMU_REDUCE(prefix##_or, IntegerLane, Or, width)                                                 \
+  EMU_REDUCE(prefix##_xor, IntegerLane, Xor, width)                                               \
+  EMU_SCAN(prefix##_prefix_inclusive_sum, Sum, width, true)                                       \
+  EMU_SCAN(prefix##_prefix_exclusive_sum, Sum, width, false)                                      \
+  EMU_SCAN(prefix##_prefix_inclusive_product, Product, width, true)                               \
+  EMU_SCAN(prefix##_prefix_exclusive_product, Product, width, false)                              \
+  EMU_SHUFFLE(prefix##_shuffle, width, by)                                                        \
+  EMU_SHUFFLE(prefix##_broadcast, width, by)                                                      \
+  EMU_SHUFFLE(prefix##_shuffle_xor, width, lane ^ by)                                             \
+  EMU_SHUFFLE(prefix##_shuffle_down, width, lane + by < width ? lane + by : lane)                 \
+  EMU_SHUFFLE(prefix##_shuffle_up, width, lane >= by ? lane - by : lane)                          \
+  EMU_SHUFFLE(prefix##_shuffle_rotate_down, width, (lane + by) % width)                           \
+  EMU_SHUFFLE(prefix##_shuffle_rotate_up, width, (lane - by) % width)                             \
+  EMU_SHUFFLE_AND_FILL(prefix##_shuffle_and_fill_down, width, +)                                  \
+  EMU_SHUFFLE_AND_FILL(prefix##_shuffle_and_fill_up, width, -)                                    \
+  inline prefix##_vote prefix##_ballot(bool vote) {                                               \
+    return prefix##_vote(emu::ballot<width>(vote));                                               \
+  }                                                                                               \
+  inline prefix##_vote prefix##_active_threads_mask() { return prefix##_ballot(true); }           \
+  inline bool prefix##_any(bool vote) { return emu::ballot<width>(vote) != 0; }                   \
+  inline bool prefix##_all(bool vote) { return emu::ballot<width>(!vote) == 0; }                  \
   inline bool prefix##_is_first() { return ctz(emu::ballot<width>(true)) == emu_lane() % width; } \
-  template <class T>                                                                            \
-  emu::Lane<T> prefix##_broadcast_first(T value) {                                              \
-    return prefix##_broadcast(value, ctz(emu::ballot<width>(true)));                            \
+  template <class T>                                                                              \
+  emu::Lane<T> prefix##_broadcast_first(T value) {                                                \
+    return prefix##_broadcast(value, ctz(emu::ballot<width>(true)));                              \
   }
 
 using simd_vote = emu::Vote<ulong, emu::simd_width>;

@@ -34,15 +34,15 @@ simdgroup_matrix<T, Columns, Rows> make_filled_simdgroup_matrix(U value) {
 }
 
 // The origin is (column, row) in memory, whether or not the matrix is transposed.
-#define EMU_TRANSFER(name, Matrix, Pointer, wait)                                             \
-  template <class T>                                                                          \
-  void name(Matrix matrix, Pointer memory, ulong stride = 8, ulong2 origin = ulong2(0),       \
-            bool transposed = false) {                                                        \
-    ulong address = ulong(memory + origin.y * stride + origin.x);                             \
-    vec<T, 2> elements = matrix._elements;                                                    \
-    emu::MatrixTransfer share = {address, stride, sizeof(T), transposed, &elements};          \
-    wait(&share);                                                                             \
-    matrix._elements = elements;                                                              \
+#define EMU_TRANSFER(name, Matrix, Pointer, wait)                                       \
+  template <class T>                                                                    \
+  void name(Matrix matrix, Pointer memory, ulong stride = 8, ulong2 origin = ulong2(0), \
+            bool transposed = false) {                                                  \
+    ulong address = ulong(memory + origin.y * stride + origin.x);                       \
+    vec<T, 2> elements = matrix._elements;                                              \
+    emu::MatrixTransfer share = {address, stride, sizeof(T), transposed, &elements};    \
+    wait(&share);                                                                       \
+    matrix._elements = elements;                                                        \
   }
 
 template <class T>

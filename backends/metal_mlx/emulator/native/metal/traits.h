@@ -35,10 +35,10 @@ struct conditional<true, T, U> {
 template <bool Condition, class T, class U>
 using conditional_t = typename conditional<Condition, T, U>::type;
 
-#define EMU_PREDICATE(name)                      \
-  template <class T>                             \
-  struct name : bool_constant<__##name(T)> {};   \
-  template <class T>                             \
+#define EMU_PREDICATE(name)                    \
+  template <class T>                           \
+  struct name : bool_constant<__##name(T)> {}; \
+  template <class T>                           \
   constexpr bool name##_v = __##name(T);
 EMU_PREDICATE(is_arithmetic)
 EMU_PREDICATE(is_array)
@@ -106,20 +106,20 @@ struct numeric_limits {
   static constexpr T quiet_NaN() { return T(0); }
 };
 
-#define EMU_FLOAT_LIMITS(T, prefix, precision)                           \
-  template <>                                                            \
-  struct numeric_limits<T> {                                             \
-    static constexpr bool is_integer = false;                            \
-    static constexpr bool is_signed = true;                              \
-    static constexpr bool has_infinity = true;                           \
-    static constexpr int digits = precision;                             \
-    static constexpr T max() { return prefix##_MAX; }                    \
-    static constexpr T min() { return prefix##_MIN; }                    \
-    static constexpr T lowest() { return -max(); }                       \
-    static constexpr T epsilon() { return prefix##_EPSILON; }            \
-    static constexpr T denorm_min() { return T(min() * epsilon()); }     \
-    static constexpr T infinity() { return T(INFINITY); }                \
-    static constexpr T quiet_NaN() { return T(NAN); }                    \
+#define EMU_FLOAT_LIMITS(T, prefix, precision)                       \
+  template <>                                                        \
+  struct numeric_limits<T> {                                         \
+    static constexpr bool is_integer = false;                        \
+    static constexpr bool is_signed = true;                          \
+    static constexpr bool has_infinity = true;                       \
+    static constexpr int digits = precision;                         \
+    static constexpr T max() { return prefix##_MAX; }                \
+    static constexpr T min() { return prefix##_MIN; }                \
+    static constexpr T lowest() { return -max(); }                   \
+    static constexpr T epsilon() { return prefix##_EPSILON; }        \
+    static constexpr T denorm_min() { return T(min() * epsilon()); } \
+    static constexpr T infinity() { return T(INFINITY); }            \
+    static constexpr T quiet_NaN() { return T(NAN); }                \
   };
 EMU_FLOAT_LIMITS(float, FLT, 24)
 EMU_FLOAT_LIMITS(half, HALF, 11)

@@ -89,16 +89,16 @@ struct Components<T, 4> {
   T x, y, z, w;
 };
 
-#define EMU_BINARY(op, Result) \
-  friend constexpr Result operator op(V a, V b) { \
+#define EMU_BINARY(op, Result)                                             \
+  friend constexpr Result operator op(V a, V b) {                          \
     return Result{Element<Result>(component<I>(a) op component<I>(b))...}; \
   }
-#define EMU_ARITHMETIC(op)                                                        \
-  EMU_BINARY(op, V)                                                               \
-  friend constexpr V& operator op##=(V& a, V b) { return a = V(a) op b; }         \
+#define EMU_ARITHMETIC(op)                                                   \
+  EMU_BINARY(op, V)                                                          \
+  friend constexpr V& operator op##=(V& a, V b) { return a = V(a) op b; }    \
   friend constexpr Packed& operator op##=(Packed& a, V b) { return a = V(a) op b; }
-#define EMU_UNARY(op, Result) \
-  friend constexpr Result operator op(V a) { \
+#define EMU_UNARY(op, Result)                              \
+  friend constexpr Result operator op(V a) {               \
     return Result{Element<Result>(op component<I>(a))...}; \
   }
 
@@ -110,11 +110,28 @@ struct Operators : Components<T, sizeof...(I)> {
   using Packed = metal::packed_vec<T, sizeof...(I)>;
   using Mask = vec<bool, sizeof...(I)>;
 
-  EMU_ARITHMETIC(+) EMU_ARITHMETIC(-) EMU_ARITHMETIC(*) EMU_ARITHMETIC(/) EMU_ARITHMETIC(%)
-  EMU_ARITHMETIC(&) EMU_ARITHMETIC(|) EMU_ARITHMETIC(^) EMU_ARITHMETIC(<<) EMU_ARITHMETIC(>>)
-  EMU_BINARY(==, Mask) EMU_BINARY(!=, Mask) EMU_BINARY(<, Mask) EMU_BINARY(<=, Mask)
-  EMU_BINARY(>, Mask) EMU_BINARY(>=, Mask) EMU_BINARY(&&, Mask) EMU_BINARY(||, Mask)
-  EMU_UNARY(+, V) EMU_UNARY(-, V) EMU_UNARY(~, V) EMU_UNARY(!, Mask)
+  EMU_ARITHMETIC(+)
+  EMU_ARITHMETIC(-)
+  EMU_ARITHMETIC(*)
+  EMU_ARITHMETIC(/)
+  EMU_ARITHMETIC(%)
+  EMU_ARITHMETIC(&)
+  EMU_ARITHMETIC(|)
+  EMU_ARITHMETIC(^)
+  EMU_ARITHMETIC(<<)
+  EMU_ARITHMETIC(>>)
+  EMU_BINARY(==, Mask)
+  EMU_BINARY(!=, Mask)
+  EMU_BINARY(<, Mask)
+  EMU_BINARY(<=, Mask)
+  EMU_BINARY(>, Mask)
+  EMU_BINARY(>=, Mask)
+  EMU_BINARY(&&, Mask)
+  EMU_BINARY(||, Mask)
+  EMU_UNARY(+, V)
+  EMU_UNARY(-, V)
+  EMU_UNARY(~, V)
+  EMU_UNARY(!, Mask)
 
   friend constexpr V& operator++(V& a) { return a += V(1); }
   friend constexpr V& operator--(V& a) { return a -= V(1); }
@@ -126,11 +143,15 @@ struct Operators : Components<T, sizeof...(I)> {
 #define EMU_SWIZZLE(name, ...)                                          \
   constexpr auto _get_##name() const { return _gather<__VA_ARGS__>(); } \
   template <class Value>                                                \
-  void _put_##name(Value value) { _scatter<__VA_ARGS__>(value); }       \
+  void _put_##name(Value value) {                                       \
+    _scatter<__VA_ARGS__>(value);                                       \
+  }                                                                     \
   __declspec(property(get = _get_##name, put = _put_##name)) T name;
 
+constexpr int padded(int count) { return count == 3 ? 4 : count; }
+
 template <class T, int N, bool Packed, int... I>
-struct alignas(sizeof(T) * (Packed ? 1 : N == 3 ? 4 : N))
+struct alignas(sizeof(T) * (Packed ? 1 : padded(N)))
     Vector<T, N, Packed, Indices<int, I...>> : Operators<T, I...> {
   using Base = Operators<T, I...>;
 
@@ -140,7 +161,8 @@ struct alignas(sizeof(T) * (Packed ? 1 : N == 3 ? 4 : N))
 
   // Metal converts to bfloat, and between vectors, only when asked to.
   template <class U, enable_if_t<__is_floating_point(U) && !__is_same(T, U) &&
-                                     is_one_of<bfloat, T, U> && !__is_same(T, float), int> = 0>
+                                     is_one_of<bfloat, T, U> && !__is_same(T, float),
+                                 int> = 0>
   explicit constexpr Vector(U all) : Vector(T(float(all))) {}
   template <class U, bool OtherPacked, enable_if_t<!__is_same(T, U), int> = 0>
   explicit constexpr Vector(Vector<U, N, OtherPacked> other)
@@ -152,9 +174,9 @@ struct alignas(sizeof(T) * (Packed ? 1 : N == 3 ? 4 : N))
       : Vector(metal::bool_constant<sizeof...(Parts) == N>(), parts...) {}
 
   // The rest are 0. lint.py allows this only in braces.
-  template <class... Scalars,
-            enable_if_t<(sizeof...(Scalars) > 1 && sizeof...(Scalars) < N) &&
-                            ((width<Scalars> == 1) && ...), long> = 0>
+  template <class... Scalars, enable_if_t<(sizeof...(Scalars) > 1 && sizeof...(Scalars) < N) &&
+                                              ((width<Scalars> == 1) && ...),
+                                          long> = 0>
   constexpr Vector(Scalars... scalars) : Vector(metal::true_type(), scalars...) {}
 
   T& operator[](i64 i) { return reinterpret_cast<T*>(this)[checked_index(i, N)]; }
@@ -163,8 +185,10 @@ struct alignas(sizeof(T) * (Packed ? 1 : N == 3 ? 4 : N))
     if constexpr (N > 4) {
       return this->_elements[i];
     } else if (__builtin_is_constant_evaluated()) {
-      if constexpr (N > 3) if (i == 3) return this->w;
-      if constexpr (N > 2) if (i == 2) return this->z;
+      if constexpr (N > 3)
+        if (i == 3) return this->w;
+      if constexpr (N > 2)
+        if (i == 2) return this->z;
       return i == 1 ? this->y : this->x;
     } else {
       return (&this->x)[i];
@@ -212,9 +236,9 @@ struct FirstVector<Vector<T, N, Packed>, Rest...> {
   using Type = vec<T, N>;
 };
 template <class... Arguments>
-using Common = enable_if_t<
-    (__is_convertible(Arguments, typename FirstVector<Arguments...>::Type) && ...),
-    typename FirstVector<Arguments...>::Type>;
+using Common =
+    enable_if_t<(__is_convertible(Arguments, typename FirstVector<Arguments...>::Type) && ...),
+                typename FirstVector<Arguments...>::Type>;
 
 template <int I, class Function, class... Vectors>
 constexpr auto apply_at(Function function, const Vectors&... vectors) {
@@ -230,28 +254,36 @@ constexpr auto apply_each(Indices<int, I...>, Function function, Vectors... vect
 }  // namespace emu
 
 // Extends the scalar function `name`, declared before it, to vectors.
-#define EMU_FOR_VECTORS(name)                                                              \
-  template <class... Arguments, class V = emu::Common<Arguments...>,                       \
-            class = decltype(name((void(sizeof(Arguments)), emu::Element<V>())...))>       \
-  constexpr auto name(Arguments... arguments) {                                            \
-    auto scalar = [](auto... components) { return name(components...); };                  \
-    return emu::apply_each(emu::Count<emu::width<V>>(), scalar, V(arguments)...);          \
+#define EMU_FOR_VECTORS(name)                                                        \
+  template <class... Arguments, class V = emu::Common<Arguments...>,                 \
+            class = decltype(name((void(sizeof(Arguments)), emu::Element<V>())...))> \
+  constexpr auto name(Arguments... arguments) {                                      \
+    auto scalar = [](auto... components) { return name(components...); };            \
+    return emu::apply_each(emu::Count<emu::width<V>>(), scalar, V(arguments)...);    \
   }
 
-#define EMU_VECTOR_NAMES(name, T)                                                            \
-  typedef metal::vec<T, 2> name##2;                                                          \
-  typedef metal::vec<T, 3> name##3;                                                          \
-  typedef metal::vec<T, 4> name##4;                                                          \
-  typedef metal::packed_vec<T, 2> packed_##name##2;                                          \
-  typedef metal::packed_vec<T, 3> packed_##name##3;                                          \
+#define EMU_VECTOR_NAMES(name, T)                   \
+  typedef metal::vec<T, 2> name##2;                 \
+  typedef metal::vec<T, 3> name##3;                 \
+  typedef metal::vec<T, 4> name##4;                 \
+  typedef metal::packed_vec<T, 2> packed_##name##2; \
+  typedef metal::packed_vec<T, 3> packed_##name##3; \
   typedef metal::packed_vec<T, 4> packed_##name##4;
 
 // Metal has these names both inside its namespace and outside.
-#define EMU_ALL_VECTOR_NAMES                                                                   \
-  EMU_VECTOR_NAMES(bool, bool) EMU_VECTOR_NAMES(char, char) EMU_VECTOR_NAMES(uchar, uchar)     \
-  EMU_VECTOR_NAMES(short, short) EMU_VECTOR_NAMES(ushort, ushort) EMU_VECTOR_NAMES(int, int)   \
-  EMU_VECTOR_NAMES(uint, uint) EMU_VECTOR_NAMES(long, long) EMU_VECTOR_NAMES(ulong, ulong)     \
-  EMU_VECTOR_NAMES(half, half) EMU_VECTOR_NAMES(bfloat, bfloat) EMU_VECTOR_NAMES(float, float)
+#define EMU_ALL_VECTOR_NAMES       \
+  EMU_VECTOR_NAMES(bool, bool)     \
+  EMU_VECTOR_NAMES(char, char)     \
+  EMU_VECTOR_NAMES(uchar, uchar)   \
+  EMU_VECTOR_NAMES(short, short)   \
+  EMU_VECTOR_NAMES(ushort, ushort) \
+  EMU_VECTOR_NAMES(int, int)       \
+  EMU_VECTOR_NAMES(uint, uint)     \
+  EMU_VECTOR_NAMES(long, long)     \
+  EMU_VECTOR_NAMES(ulong, ulong)   \
+  EMU_VECTOR_NAMES(half, half)     \
+  EMU_VECTOR_NAMES(bfloat, bfloat) \
+  EMU_VECTOR_NAMES(float, float)
 EMU_ALL_VECTOR_NAMES
 namespace metal {
 EMU_ALL_VECTOR_NAMES

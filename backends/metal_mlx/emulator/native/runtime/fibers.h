@@ -6,7 +6,15 @@
 
 namespace emu {
 
-enum class State : u8 { ready, iteration, collective, matrix, simdgroup_barrier, barrier, finished };
+enum class State : u8 {
+  ready,
+  iteration,
+  collective,
+  matrix,
+  simdgroup_barrier,
+  barrier,
+  finished
+};
 
 struct Thread {
   void* stack_pointer;

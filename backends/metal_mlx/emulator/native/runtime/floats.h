@@ -36,9 +36,7 @@ inline u16 bfloat_bits(float value) {
 
 #pragma GCC visibility push(default)
 extern "C" {
-float __extendhfsf2(_Float16 value) {
-  return emu::half_value(__builtin_bit_cast(emu::u16, value));
-}
+float __extendhfsf2(_Float16 value) { return emu::half_value(__builtin_bit_cast(emu::u16, value)); }
 _Float16 __truncsfhf2(float value) { return __builtin_bit_cast(_Float16, emu::half_bits(value)); }
 // Returned as a half, which travels in the same register: handling a bfloat would call this again.
 _Float16 __truncsfbf2(float value) { return __builtin_bit_cast(_Float16, emu::bfloat_bits(value)); }

@@ -75,7 +75,9 @@ void emu_wait_collective(Combine combine, void* operand) {
   meet(State::collective, combine, operand);
 }
 
-void emu_wait_matrix_product(MatrixProduct* share) { meet(State::matrix, multiply_matrices, share); }
+void emu_wait_matrix_product(MatrixProduct* share) {
+  meet(State::matrix, multiply_matrices, share);
+}
 void emu_wait_matrix_load(MatrixTransfer* share) { meet(State::matrix, load_matrix, share); }
 void emu_wait_matrix_store(MatrixTransfer* share) { meet(State::matrix, store_matrix, share); }
 
@@ -90,4 +92,6 @@ void emu_bad_index(i64 index, u64 length) {
 void emu_zero_divisor() { fail("division by zero"); }
 
 // A loop that polls an atomic may be waiting for a thread that a GPU would run at the same time.
-void emu_out_of_fuel() { fail(atomic_reads > u64(launch->fuel) / 16 ? "spinning" : "endless loop"); }
+void emu_out_of_fuel() {
+  fail(atomic_reads > u64(launch->fuel) / 16 ? "spinning" : "endless loop");
+}

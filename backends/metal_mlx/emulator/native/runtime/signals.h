@@ -24,7 +24,8 @@ class CrashHandlers {
   static void handle(int signal, SignalInfo* info, void*) {
     if (signal == sigfpe) fail("division overflow");
     if (signal == sigill || signal == sigtrap) fail("trap");
-    bool in_guard = current && u64(info->address - stacks) - current->index * stack_size < guard_size;
+    bool in_guard =
+        current && u64(info->address - stacks) - current->index * stack_size < guard_size;
     fail(in_guard ? "stack overflow" : "wild pointer");
   }
 
