@@ -35,7 +35,7 @@ SPECIALISED = {
     ],
 }
 # How many cases run by default, each of a different task. The rest are slow.
-SAMPLED = {"cpu_c": 3, "cuda_triton": 3, "metal_mlx": 1}
+SAMPLED = {"cpu_c": 3, "cuda_triton": 2, "metal_mlx": 1}
 
 
 def matrix():

@@ -19,6 +19,8 @@ SPECIMENS = {name: specimens(backend) for name, backend in BACKENDS.items()}
 NEEDS = {"cpu_c": [], "cuda_triton": [pytest.mark.triton], "metal_mlx": [pytest.mark.metal]}
 # Each starts a worker, and most a compiler too, so by default a seeded few of different kinds run.
 SAMPLED = {"cpu_c": 18, "cuda_triton": 10, "metal_mlx": 6}
+COSTLY = {("cuda_triton", "unusual"), ("cuda_triton", "changes behaviour")}
+"""Kinds that take the interpreter through most of the full tier."""
 AS_ON_A_MAC = "metal_mlx, unchecked"
 
 COMMON_KINDS = {
@@ -52,7 +54,8 @@ def sample(backend):
     pool = [specimen for specimen in SPECIMENS[backend] if not specimen.needs_device]
     random.Random(0).shuffle(pool)
     one_of_each = {specimen.kind: specimen.name for specimen in pool if not specimen.hangs}
-    return list(one_of_each.values())[: SAMPLED[backend]]
+    names = [name for kind, name in one_of_each.items() if (backend, kind) not in COSTLY]
+    return names[: SAMPLED[backend]]
 
 
 def cases():
