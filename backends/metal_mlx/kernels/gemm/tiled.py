@@ -31,7 +31,7 @@ def supports(case, params):
         (m + n) * (k * element_bytes + 16) <= 32768
         and m >= 8 * down
         and 8 <= m * n // threads <= 64  # Sums a thread.
-        and max(m, n) <= threads <= min(256, m * k // 2, n * k // 2)  # See `RUN` in the source.
+        and max(m, n) <= threads <= min(256, m * k // 2, n * k // 2)  # One run a thread.
         and (case.dtype == "float16" or not params["half_operands"])
     )
 

@@ -77,15 +77,17 @@ threadgroup float simd_totals[SIMDS];
 
 const uint id = thread_index_in_threadgroup;
 const uint row = threadgroup_position_in_grid.y * ROWS + id / WIDTH;
+// Safe to leave: shuffles stay within a row, and a group that has a barrier has only one row.
+if (row >= uint(x_shape[0])) return;
 const int first = id % WIDTH * 4;
-// Threads past the last row touch no memory, but must stay for the shuffles.
-const int count = row < uint(x_shape[0]) ? x_shape[1] - first : 0;
 const size_t start = size_t(row) * x_shape[1] + first;
+// Only a thread's last four can cross the end of the row, so the other loads need no branch.
+const int last_count = x_shape[1] - first - 4 * WIDTH * (QUADS - 1);
 
 float4 values[QUADS];
 float squares = 0.0f;
 UNROLL for (int i = 0; i < QUADS; i++) {
-    values[i] = load_up_to4<T>(x + start + 4 * WIDTH * i, count - 4 * WIDTH * i);
+    values[i] = load_up_to4<T>(x + start + 4 * WIDTH * i, i + 1 < QUADS ? 4 : last_count);
     squares += dot(values[i], values[i]);
 }
 squares = sum_of_lanes<WIDTH>(squares);
@@ -98,9 +100,9 @@ if (SIMDS > 1) {
 const float scale = precise::rsqrt(squares / float(x_shape[1]) + float(eps));
 
 UNROLL for (int i = 0; i < QUADS; i++) {
-    const int at = 4 * WIDTH * i;
-    const float4 gains = load_up_to4<T>(weight + first + at, count - at);
-    store_up_to4<T>(y + start + at, count - at, values[i] * scale * gains);
+    const int count = i + 1 < QUADS ? 4 : last_count;
+    const float4 gains = load_up_to4<T>(weight + first + 4 * WIDTH * i, count);
+    store_up_to4<T>(y + start + 4 * WIDTH * i, count, values[i] * scale * gains);
 }
 """
 

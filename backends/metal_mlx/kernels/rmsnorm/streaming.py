@@ -40,6 +40,18 @@ METAL_FUNC float4 load_up_to4(Pointer from, int count) {
     return values;
 }
 
+// Fours that lie `stride` apart. Away from the row's end no branch comes between the loads.
+template <int QUADS, typename T, typename Pointer>
+METAL_FUNC void load_step(thread float4* values, Pointer from, int stride, int count) {
+    if (count >= (QUADS - 1) * stride + 4) {
+        UNROLL for (int i = 0; i < QUADS; i++) values[i] = load4<T>(from + i * stride);
+    } else {
+        UNROLL for (int i = 0; i < QUADS; i++) {
+            values[i] = load_up_to4<T>(from + i * stride, count - i * stride);
+        }
+    }
+}
+
 template <typename T>
 METAL_FUNC void store_up_to4(device T* to, int count, float4 values) {
     if (count >= 4) {
@@ -57,7 +69,7 @@ SOURCE = """
 threadgroup float simd_totals[32];
 
 const uint cols = x_shape[1];
-const uint stride = 4 * threads_per_threadgroup.x;
+const int stride = 4 * threads_per_threadgroup.x;
 const uint first = 4 * thread_index_in_threadgroup;
 const size_t start = size_t(threadgroup_position_in_grid.y) * cols;
 const uint lane = thread_index_in_simdgroup;
@@ -66,10 +78,7 @@ const uint simds = threads_per_threadgroup.x / 32;
 float squares = 0.0f;
 for (uint col = first; col < cols; col += QUADS * stride) {
     float4 values[QUADS];
-    UNROLL for (int i = 0; i < QUADS; i++) {
-        const uint at = col + i * stride;
-        values[i] = load_up_to4<T>(x + start + at, int(cols - at));
-    }
+    load_step<QUADS, T>(values, x + start + col, stride, int(cols - col));
     UNROLL for (int i = 0; i < QUADS; i++) squares += dot(values[i], values[i]);
 }
 
@@ -79,11 +88,16 @@ threadgroup_barrier(mem_flags::mem_threadgroup);
 squares = simd_sum(lane < simds ? simd_totals[lane] : 0.0f);
 const float scale = precise::rsqrt(squares / float(cols) + float(eps));
 
-for (uint col = first; col < cols; col += stride) {
+for (uint col = first; col < cols; col += QUADS * stride) {
     const int count = int(cols - col);
-    const float4 values = load_up_to4<T>(x + start + col, count);
-    const float4 gains = load_up_to4<T>(weight + col, count);
-    store_up_to4<T>(y + start + col, count, values * scale * gains);
+    float4 values[QUADS];
+    float4 gains[QUADS];
+    load_step<QUADS, T>(values, x + start + col, stride, count);
+    load_step<QUADS, T>(gains, weight + col, stride, count);
+    UNROLL for (int i = 0; i < QUADS; i++) {
+        const float4 results = values[i] * scale * gains[i];
+        store_up_to4<T>(y + start + col + i * stride, count - i * stride, results);
+    }
 }
 """
 

@@ -87,15 +87,17 @@ threadgroup float simd_totals[SIMDS];
 
 const uint id = thread_index_in_threadgroup;
 const uint row = threadgroup_position_in_grid.y * ROWS + id / WIDTH;
+// Safe to leave: shuffles stay within a row, and a group that has a barrier has only one row.
+if (row >= uint(x_shape[0])) return;
 const int first = id % WIDTH * 4;
-// Threads past the last row touch no memory, but must stay for the shuffles.
-const int count = row < uint(x_shape[0]) ? x_shape[1] - first : 0;
 const size_t start = size_t(row) * x_shape[1] + first;
+// Only a thread's last four can cross the end of the row, so the other loads need no branch.
+const int last_count = x_shape[1] - first - 4 * WIDTH * (QUADS - 1);
 
 float4 values[QUADS];
 float4 tops = float4(-FLT_MAX);  // Finite, so that nothing but -inf gives zeros and not NaN.
 UNROLL for (int i = 0; i < QUADS; i++) {
-    values[i] = load_up_to4<T>(x + start + 4 * WIDTH * i, count - 4 * WIDTH * i);
+    values[i] = load_up_to4<T>(x + start + 4 * WIDTH * i, i + 1 < QUADS ? 4 : last_count);
     tops = max(tops, values[i]);
 }
 const float top = max_of_lanes<WIDTH>(max(max(tops.x, tops.y), max(tops.z, tops.w)));
@@ -122,7 +124,7 @@ if (SIMDS > 1) {
 }
 
 UNROLL for (int i = 0; i < QUADS; i++) {
-    store_up_to4<T>(y + start + 4 * WIDTH * i, count - 4 * WIDTH * i, values[i] * scale);
+    store_up_to4<T>(y + start + 4 * WIDTH * i, i + 1 < QUADS ? 4 : last_count, values[i] * scale);
 }
 """
 

@@ -41,6 +41,18 @@ METAL_FUNC float4 load_up_to4(Pointer from, int count) {
     return values;
 }
 
+// Fours that lie `stride` apart. Away from the row's end no branch comes between the loads.
+template <int QUADS, typename T, typename Pointer>
+METAL_FUNC void load_step(thread float4* values, Pointer from, int stride, int count) {
+    if (count >= (QUADS - 1) * stride + 4) {
+        UNROLL for (int i = 0; i < QUADS; i++) values[i] = load4<T>(from + i * stride);
+    } else {
+        UNROLL for (int i = 0; i < QUADS; i++) {
+            values[i] = load_up_to4<T>(from + i * stride, count - i * stride);
+        }
+    }
+}
+
 template <typename T>
 METAL_FUNC void store_up_to4(device T* to, int count, float4 values) {
     if (count >= 4) {
@@ -59,7 +71,7 @@ threadgroup float simd_tops[32];
 threadgroup float simd_totals[32];
 
 const uint cols = x_shape[1];
-const uint stride = 4 * threads_per_threadgroup.x;
+const int stride = 4 * threads_per_threadgroup.x;
 const uint first = 4 * thread_index_in_threadgroup;
 const size_t start = size_t(threadgroup_position_in_grid.y) * cols;
 const uint lane = thread_index_in_simdgroup;
@@ -69,12 +81,9 @@ float top = -FLT_MAX;  // Finite, so that nothing but -inf gives zeros and not N
 float total = 0.0f;
 for (uint col = first; col < cols; col += QUADS * stride) {
     float4 values[QUADS];
+    load_step<QUADS, T>(values, x + start + col, stride, int(cols - col));
     float4 tops = float4(top);
-    UNROLL for (int i = 0; i < QUADS; i++) {
-        const uint at = col + i * stride;
-        values[i] = load_up_to4<T>(x + start + at, int(cols - at));
-        tops = max(tops, values[i]);
-    }
+    UNROLL for (int i = 0; i < QUADS; i++) tops = max(tops, values[i]);
     const float higher = max(max(tops.x, tops.y), max(tops.z, tops.w));
     float4 sums = float4(0.0f);
     UNROLL for (int i = 0; i < QUADS; i++) sums += fast::exp(values[i] - higher);
@@ -94,9 +103,14 @@ const float part_total = lane < simds ? simd_totals[lane] : 0.0f;
 const float row_top = simd_max(part_top);
 const float scale = 1.0f / simd_sum(part_total * fast::exp(part_top - row_top));
 
-for (uint col = first; col < cols; col += stride) {
-    const float4 values = load_up_to4<T>(x + start + col, int(cols - col));
-    store_up_to4<T>(y + start + col, int(cols - col), fast::exp(values - row_top) * scale);
+for (uint col = first; col < cols; col += QUADS * stride) {
+    const int count = int(cols - col);
+    float4 values[QUADS];
+    load_step<QUADS, T>(values, x + start + col, stride, count);
+    UNROLL for (int i = 0; i < QUADS; i++) {
+        const float4 results = fast::exp(values[i] - row_top) * scale;
+        store_up_to4<T>(y + start + col + i * stride, count - i * stride, results);
+    }
 }
 """
 
