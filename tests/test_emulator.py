@@ -4,6 +4,7 @@ import functools
 import json
 import os
 import platform
+import re
 import subprocess
 import sys
 import tempfile
@@ -215,6 +216,16 @@ def test_a_call_leaves_no_thread_or_process():
     before = threading.active_count(), psutil.Process().children()
     assert run("out[i] = x[i] + 41;")[1] == 42
     assert (threading.active_count(), psutil.Process().children()) == before
+
+
+def test_the_manuals_example(monkeypatch):
+    monkeypatch.setattr(
+        package, "Emulator", lambda _, made=package.Emulator: made(Path(_folder().name))
+    )
+    (example,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs/emulator.md").read_text(), re.S)
+    names = {}
+    exec(example, names)
+    assert names["y"].tolist() == list(range(0, 128, 2))
 
 
 ELSEWHERE = """

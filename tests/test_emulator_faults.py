@@ -145,6 +145,11 @@ FAULTS = [
         "threadgroup float s[4] = {0};\nout[i] = s[1]; //!",
         marks=slow,
     ),
+    fault(
+        "half of a vector",
+        "uninitialised read of `s`: 16 bytes",
+        "threadgroup float4 s[64];\ns[i].xy = 1;\nfloat4 v = s[i]; //!",
+    ),
     fault("output read first", "uninitialised read of `out`", "out[i] += x[i]; //!"),
     fault(
         "atomic without init_value",

@@ -14,6 +14,12 @@ lane, first = i % 32, i // 32 * 32
 totals = np.repeat([496, 1520], 32)
 BARRIER = "threadgroup_barrier(mem_flags::mem_threadgroup);"
 
+# Clang treats the body of a template differently.
+TEMPLATES = [
+    pytest.param([("T", mx.float32)], id="template"),
+    pytest.param([], id="plain", marks=pytest.mark.slow),
+]
+
 # Expressions, each with its value in thread `i`. A group is compiled as one kernel.
 EXPRESSIONS = {
     "vectors": {
@@ -48,6 +54,7 @@ EXPRESSIONS = {
         "rsqrt(4.0f) + mix(0.0f, 4.0f, 0.25f) + sign(-2.0f) + fract(1.25f) + rint(2.5f)": 2.75,
         "precise::tanh(x[i] / 64) + log1p(x[i])": np.tanh(i / 64) + np.log1p(i),
         "ldexp(1.0f, 3) + powr(2.0f, 3.0f) + smoothstep(0.0f, 2.0f, 1.0f) + cospi(1.0f)": 15.5,
+        "sizeof(1e3 * .5 * 0x1p-2 * 2. * T()) + max(x[i], 0.5)": 4 + np.maximum(i, 0.5),
         "1u << (i + 32)": 2.0**lane,
         "int(x[i] * 1e30f)": np.where(i, 2.0**31, 0),
         "popcount(0xf0u) + clz(ushort(1)) + ctz(8) + reverse_bits(1u << 31) + rotate(3u, 33u)": 29,
@@ -84,7 +91,11 @@ EXPRESSIONS = {
 def test_expressions(group):
     cases = EXPRESSIONS[group]
     lines = [f"out[{row} * 64 + i] = float({text});" for row, text in enumerate(cases)]
-    out = run("\n".join(["float4 v(1, 2, 3, 4);", *lines]), shape=(len(cases), 64))
+    out = run(
+        "\n".join(["float4 v(1, 2, 3, 4);", *lines]),
+        shape=(len(cases), 64),
+        template=[("T", mx.float32)],
+    )
     for row, (text, expected) in zip(out, cases.items(), strict=True):
         np.testing.assert_allclose(row, expected, rtol=1e-6, err_msg=text)
 
@@ -127,6 +138,20 @@ IDIOMS = [
         };
         constant Pair<float> offsets = {{1, 2}};
         """,
+    ),
+    idiom(
+        "the padding inside a struct need not be written",
+        i + 3,
+        """threadgroup float3 points[64];
+        threadgroup Best best[64];
+        threadgroup float* rows[2] = {(threadgroup float*)points, (threadgroup float*)best};
+        points[i].x = points[i].y = points[i].z = 1;
+        best[i].value = x[i];
+        best[i].index = 1;
+        const float3 point = points[i];
+        const Best own = best[i];
+        out[i] = point.z + own.value + own.index + rows[0][4 * i];""",
+        "struct Best { float value; ushort index; };\n",
     ),
     idiom(
         "helpers and declarations",
@@ -188,6 +213,14 @@ IDIOMS = [
         out[i] = s[1];""",
     ),
     idiom(
+        "choosing between threadgroup arrays",
+        np.where(i > 3, 2, 1),
+        """threadgroup float a[64], b[64];
+        threadgroup float* p = x[i] > 3 ? a : b;
+        p[i] = 1;
+        out[i] = p[i] + (p == a);""",
+    ),
+    idiom(
         "barriers order their own memory",
         (63 - i) ^ 1,
         """threadgroup float s[64];
@@ -230,9 +263,11 @@ IDIOMS = [
 ]
 
 
+@pytest.mark.parametrize("template", TEMPLATES)
 @pytest.mark.parametrize(("expected", "source", "header", "options"), IDIOMS)
-def test_idioms(expected, source, header, options):
-    np.testing.assert_array_equal(run(source, header, **options), expected)
+def test_idioms(expected, source, header, options, template):
+    out = run(source, header, **({"template": template} | options))
+    np.testing.assert_array_equal(out, expected)
 
 
 @pytest.mark.parametrize(
@@ -306,10 +341,11 @@ INVALID = [
 ]
 
 
+@pytest.mark.parametrize("template", TEMPLATES)
 @pytest.mark.parametrize(("source", "header", "words"), INVALID)
-def test_invalid_programs_are_refused_with_their_line(source, header, words):
+def test_invalid_programs_are_refused_with_their_line(source, header, words, template):
     with pytest.raises(RuntimeError) as caught:
-        run(source, header)
+        run(source, header, template=template)
     assert type(caught.value) is RuntimeError
     opening, error, text = str(caught.value).split("\n")[:3]
     part, number, line = marked_line(source, header)
@@ -330,6 +366,8 @@ def test_too_many_buffers():
 
 
 BEYOND = [
+    ("threadgroup array<float, 4> s;\nthreadgroup float* p = &s[0];", "", "cannot initialize"),
+    ("out[i] = ldexp(float2(1), int2(1)).x;", "", "ldexp"),
     ("threadgroup float s = x[0];\nout[i] = s;", "", "initialiser"),
     ("float4 v = {x[i]};", "", "use parentheses"),
     ("out[i] = unpack_unorm4x8_to_float(i).x;", "", "unpack_unorm4x8_to_float"),

@@ -32,6 +32,11 @@ _ABSENT = re.compile(
     """,
     re.VERBOSE,
 )
+_SHARED_ARRAY = re.compile(r"\b(device|threadgroup)\s+(metal::)?array\b")
+_LOST_SPACE = re.compile(
+    r"(cannot initialize|binding reference).*\b(device|threadgroup|constant)\b"
+)
+# Other errors that valid Metal gets here: the message, and what the line must hold.
 _GAPS = {
     "automatic variable qualified with an address space": (
         r"\bthreadgroup\b(?![^=;]*[*&])|^(?!.*\b(device|constant|threadgroup)\b)"
@@ -39,9 +44,10 @@ _GAPS = {
     "parameter may not be qualified with an address space": r"\[",
     "field may not be qualified with an address space": r"\bconstexpr\b",
     "function type may not be qualified with an address space": "",
-    "invalid instruction": "",
-    "invalid input constraint": "",
-    "invalid output constraint": "",
+    "invalid (instruction|(in|out)put constraint)": "",
+    "call to '(ldexp|frexp|modf|sincos|nextafter|ilogb|(extract|insert)_bits)'": "",
+    "os_log": "",
+    "initializ": "function_constant",
 }
 _SPELLINGS = (
     (r"const __attribute__\(\(address_space\(4\)\)\)", "constant"),
@@ -69,12 +75,14 @@ def report(text: KernelText, part: str, line: int, message: str, severity: str =
 def _is_gap(text: KernelText, message: str, line: str) -> bool:
     if name := _UNKNOWN_NAME.search(message):
         return bool(_ABSENT.fullmatch(name[1]))
-    if is_mendable(message) or "os_log" in message or "function_constant" in line:
+    # Here a method does not know its object's address space, so what it returns has lost it.
+    whole = text.header + text.source
+    has_methods = METHOD_SPACE.search(whole) or _SHARED_ARRAY.search(whole)
+    if has_methods and _LOST_SPACE.search(in_metal_terms(message)):
         return True
-    # Methods overloaded by address space are merged, which fails if their types differ.
-    if "address_space" in message and METHOD_SPACE.search(text.header):
-        return True
-    return any(gap in message and re.search(where, line) for gap, where in _GAPS.items())
+    return is_mendable(message) or any(
+        re.search(gap, message) and re.search(where, line) for gap, where in _GAPS.items()
+    )
 
 
 def refusal(text: KernelText, output: str) -> RuntimeError:

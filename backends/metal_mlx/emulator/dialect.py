@@ -10,8 +10,11 @@ _COMMENT_OR_STRING = re.compile(r'//(?:\\\n|[^\n])*|/\*.*?\*/|("(?:\\.|[^"\\\n])
 _INCLUDE = re.compile(r"^[ \t]*#[ \t]*include[ \t]*<(metal_\w+|simd/\w+\.h|Metal[^>]*)>", re.M)
 _MLX_INCLUDE = re.compile(r'^#include "(mlx/[^"]+)"', re.MULTILINE)
 _ABSENT_HEADERS = re.compile(r"Metal|metal_(tensor|cooperative_tensor|raytracing|mesh)")
-_FLOAT_SUFFIX = re.compile(
-    r"(?<![\w.])((?:\d+\.\d*|\.\d+|\d+(?=[eE]))(?:[eE][-+]?\d+)?)(bf|BF|h|H)\b"
+_FLOAT_LITERAL = re.compile(
+    r"""(?<![\w.])
+    ( (?:\d+\.\d*|\.\d+)(?:e[-+]?\d+)? | \d+e[-+]?\d+ | 0x[\da-f.]+p[-+]?\d+ )
+    (bf|h|) (?![\w.])""",
+    re.VERBOSE | re.IGNORECASE,
 )
 _ARRAY_PARAMETER = re.compile(
     r"([(,]\s*(?:const\s+)?(?:constant|device|threadgroup)\s[\w\s:<>]*?[\w>])"
@@ -45,7 +48,9 @@ def _include(match: re.Match[str]) -> str:
 
 
 def _literal(match: re.Match[str]) -> str:
-    return f"({'half' if match[2] in 'hH' else 'bfloat'}({match[1]}f))"
+    # Metal has no double, so a literal with no suffix is a float.
+    type_ = {"": "", "h": "half", "bf": "bfloat"}[match[2].lower()]
+    return f"({type_}({match[1]}f))" if type_ else f"{match[1]}f"
 
 
 def _threadgroup_variable(match: re.Match[str]) -> str:
@@ -68,7 +73,7 @@ def to_cpp(metal: str) -> str:
     text = _INCLUDE.sub(_include, _without_comments(metal))
     text = _INSTANTIATION_ATTRIBUTES.sub(lambda m: "template" + _blanked(m[1]), text)
     text = text.replace("[[threadgroup(", "[[threadgroup_index(")
-    text = _FLOAT_SUFFIX.sub(_literal, text)
+    text = _FLOAT_LITERAL.sub(_literal, text)
     text = _ARRAY_PARAMETER.sub(lambda m: f"{m[1]} (*{m[2]}){m[3]}", text)
     text = _THREADGROUP_VARIABLE.sub(_threadgroup_variable, text)
     return METHOD_SPACE.sub(_method_space, text)

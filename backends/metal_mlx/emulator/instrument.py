@@ -19,10 +19,11 @@ _ADDRESS_TAG, _BUFFER_SHIFT, _OFFSET_BIAS = 1 << 62, 48, 1 << 47
 _MOST_BUFFERS, _MOST_SITES = 256, 1 << 16
 
 _THREADGROUP_VARIABLE = re.compile(rf"(@{NAME}) = .*?addrspace\(3\) global (.*)")
+_SYMBOL_USE = re.compile(rf"(?<= )@{NAME}")
 _DECLARATIONS = {
     "emu_site": "@emu_site = external global i32",
     "emu_position": "@emu_position = external global i64",
-    "emu_load": "declare ptr @emu_load(i64, i64, i64)",
+    "emu_load": "declare ptr @emu_load(i64, i64, i64, i1 zeroext)",
     "emu_store": "declare void @emu_store(i64, ptr, i64, i64)",
     "emu_fill": "declare void @emu_fill(i64, i32, i64)",
     "emu_wait_iteration": "declare void @emu_wait_iteration()",
@@ -64,8 +65,14 @@ class _Rewriter:
     """Rewrites one function."""
 
     def __init__(
-        self, function: Function, pointers: Pointers, positions: Positions, sites: dict[Site, int]
+        self,
+        module: llvm.Module,
+        function: Function,
+        pointers: Pointers,
+        positions: Positions,
+        sites: dict[Site, int],
     ) -> None:
+        self._module = module
         self._function = function
         self._pointers = pointers
         self._offsets = positions.offsets(function)
@@ -124,8 +131,9 @@ class _Rewriter:
         bare = re.sub(r" align \d+", "", pointer)
         return f"i64 {self._emit(f'ptrtoint {bare} to i64')}"
 
-    def _readable(self, pointer: str, size: str, alignment: str) -> str:
-        call = f"call ptr @emu_load({self._address(pointer)}, {size}, {alignment})"
+    def _readable(self, pointer: str, size: str, alignment: str, padding: bool = False) -> str:
+        arguments = [self._address(pointer), size, alignment, f"i1 zeroext {int(padding)}"]
+        call = f"call ptr @emu_load({', '.join(arguments)})"
         return f"ptr {self._emit(call)}"
 
     def _load(self, instruction: Instruction) -> str:
@@ -161,10 +169,19 @@ class _Rewriter:
             byte = self._emit(f"zext {source} to i32")
             return f"call void @emu_fill({self._address(to)}, i32 {byte}, {size})"
         if self._shared(source):
-            source = self._readable(source, size, _alignment(source))
+            padding = self._may_have_padding(to) or self._may_have_padding(source)
+            source = self._readable(source, size, _alignment(source), padding)
         if self._shared(to):
             return f"call void @emu_store({self._address(to)}, {source}, {size}, {_alignment(to)})"
         return f"call void @{instruction.callee}({to}, {source}, {size}, i1 false)"
+
+    def _may_have_padding(self, pointer: str) -> bool:
+        made = self._made.get(pointer.rpartition(" ")[2])
+        if made and made.opcode == "addrspacecast":
+            return self._may_have_padding(made.rest.removesuffix(" to ptr"))
+        if made is None or made.opcode not in ("alloca", "getelementptr"):
+            return False
+        return len(self._module.scalar_types(operands(made.rest)[0])) > 1
 
     def _check_index(self, instruction: Instruction) -> None:
         """Checks an index into a thread's own array, or a constant one."""
@@ -228,48 +245,45 @@ class _Rewriter:
         self._lines += [call, f"store i64 {before}, ptr @emu_position"]
 
 
+def _threadgroup_variables(module: llvm.Module) -> dict[str, str]:
+    """The type of each that the kernel uses, by its symbol. Another kernel's do not count."""
+    types = {}
+    texts = [i.text for name in reachable(module, "emu_entry") for i in module.functions[name].body]
+    for declaration in module.declarations:
+        if declaration.startswith("@_ZGVZ"):  # The guard of a static variable.
+            raise CannotEmulate("a threadgroup variable has an initialiser that is not constant")
+        if variable := _THREADGROUP_VARIABLE.match(declaration):
+            types[variable[1]] = leading_type(variable[2])
+        else:
+            texts.append(declaration)
+    used = set(_SYMBOL_USE.findall("\n".join(texts)))
+    return {symbol: type_ for symbol, type_ in types.items() if symbol in used}
+
+
 def instrument(llvm_ir: str, buffer_count: int) -> Instrumented:
     """Threadgroup variables are numbered after the kernel's `buffer_count` buffers."""
     module = llvm.parse(llvm_ir)
     pointers, positions = Pointers(module), Positions(module)
+    variables = _threadgroup_variables(module)
     sites = {Site("", 0): 0}
-    code = "\n".join(
-        line
-        for function in module.functions.values()
-        for line in _Rewriter(function, pointers, positions, sites).rewrite()
-    )
 
-    # Another kernel in the header takes none of this one's threadgroup memory.
-    used = {
-        symbol
-        for name in reachable(module, "emu_entry")
-        for instruction in module.functions[name].body
-        if "addrspace(3) @" in instruction.text
-        for symbol in re.findall(rf"@{NAME}", instruction.text)
-    }
-    declarations, names, sizes = [], list[str](), []
-    for declaration in module.declarations:
-        if declaration.startswith("@_ZGVZ"):  # The guard of a static variable.
-            raise CannotEmulate("a threadgroup variable has an initialiser that is not constant")
-        variable = _THREADGROUP_VARIABLE.match(declaration)
-        if not variable or variable[1] not in used:
-            declarations.append(declaration)
-            continue
-        address = _ADDRESS_TAG | (buffer_count + len(names)) << _BUFFER_SHIFT | _OFFSET_BIAS
-        pointer = f"inttoptr (i64 {address} to ptr addrspace(3))"
-        code = re.sub(rf"{re.escape(variable[1])}(?![\w.$])", pointer, code)
-        names.append(_source_name(variable[1]))
-        sizes.append(size_of(leading_type(variable[2])))
-    if buffer_count + len(names) > _MOST_BUFFERS or len(sites) > _MOST_SITES:
-        raise CannotEmulate("it has too many threadgroup variables or lines")
-
-    declared = "\n".join(declarations)
-    groups = sorted(set(re.findall(r" (#\d+)\b", f"{declared}\n{code}")))
+    declared = "\n".join(module.declarations)
+    sizes = ", ".join(map(size_of, variables.values()))
     lines = [
         declared,
         *(line for name, line in _DECLARATIONS.items() if f"@{name}" not in declared),
-        f"@emu_threadgroup_sizes = constant [{len(sizes)} x i64] [{', '.join(sizes)}]",
-        code,
-        *(f"attributes {group} = {{ {_ATTRIBUTES} }}" for group in groups),
+        f"@emu_threadgroup_sizes = constant [{len(variables)} x i64] [{sizes}]",
     ]
-    return Instrumented("\n".join(lines), list(sites), names)
+    for function in module.functions.values():
+        lines += _Rewriter(module, function, pointers, positions, sites).rewrite()
+    if buffer_count + len(variables) > _MOST_BUFFERS or len(sites) > _MOST_SITES:
+        raise CannotEmulate("it has too many threadgroup variables or lines")
+
+    addresses = {}
+    for number, symbol in enumerate(variables, buffer_count):
+        address = _ADDRESS_TAG | number << _BUFFER_SHIFT | _OFFSET_BIAS
+        addresses[symbol] = f"inttoptr (i64 {address} to ptr addrspace(3))"
+    code = _SYMBOL_USE.sub(lambda use: addresses.get(use[0], use[0]), "\n".join(lines))
+    for group in sorted(set(re.findall(r" (#\d+)\b", code))):
+        code += f"\nattributes {group} = {{ {_ATTRIBUTES} }}"
+    return Instrumented(code, list(sites), [_source_name(symbol) for symbol in variables])

@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import dataclass, field
+from functools import cached_property
 
 NAME = r'(?:[-\w.$]+|"[^"]*")'
 
@@ -78,6 +79,18 @@ class Function:
 class Module:
     declarations: list[str]
     functions: dict[str, Function]
+
+    @cached_property
+    def _structs(self) -> dict[str, str]:
+        parts = (declaration.partition(" = type ") for declaration in self.declarations)
+        return {name: members for name, _, members in parts if members}
+
+    def scalar_types(self, type_: str) -> set[str]:
+        """Those that `type_` is made of, at any depth."""
+        found: set[str] = set()
+        for name in re.findall(rf"%{NAME}|[a-z]\w+", type_):
+            found |= self.scalar_types(self._structs[name]) if name in self._structs else {name}
+        return found
 
 
 def _locations(text: str) -> dict[str, tuple[str, int]]:

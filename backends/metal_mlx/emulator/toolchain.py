@@ -22,7 +22,7 @@ NATIVE = Path(__file__).parent / "native"
 _METAL_FLAGS = (
     "-cc1 -triple nvptx64 -std=c++17 -nostdsysteminc -nobuiltininc -fno-rtti -fdeclspec "
     "-fgnuc-version=4.2.1 -fno-threadsafe-statics -fvisibility=hidden -fwrapv -fno-finite-loops "
-    "-cl-single-precision-constant -ffloat16-excess-precision=none "
+    "-ffloat16-excess-precision=none "
     "-fbfloat16-excess-precision=none -ffp-contract=off -fno-strict-float-cast-overflow "
     "-ftrivial-auto-var-init=pattern -fno-validate-pch "
     "-fno-caret-diagnostics -fno-spell-checking -fno-elide-type "

@@ -77,7 +77,7 @@ extern emu::u64 emu_position;
 extern emu::i64 emu_fuel;
 
 // Each takes a tagged address or a real one.
-const void* emu_load(emu::u64 address, emu::u64 size, emu::u64 alignment);
+const void* emu_load(emu::u64 address, emu::u64 size, emu::u64 alignment, bool padding);
 void emu_store(emu::u64 address, const void* value, emu::u64 size, emu::u64 alignment);
 void emu_fill(emu::u64 address, emu::u32 byte, emu::u64 size);
 void* emu_atomic(emu::u64 address, emu::u64 size, emu::Atomic);

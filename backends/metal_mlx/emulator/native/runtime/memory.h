@@ -98,13 +98,16 @@ inline bool conflicts(Stamp earlier, Scope scope, bool atomic) {
   return gap(earlier, scope) != Gap::none && !(atomic && earlier.atomic);
 }
 
-[[gnu::always_inline]] inline void check_read(Access access, bool atomic) {
+// Of a struct that may have `padding`, only the start must have been written.
+[[gnu::always_inline]] inline void check_read(Access access, bool atomic, bool padding = false) {
   if (access.buffer.role == Role::input) return;
+  bool excused = access.buffer.initialised;
   for (Cell& cell : cells_of(access)) {
     forget_earlier_groups(access, cell);
-    if (!cell.write.time && !access.buffer.initialised) {
+    if (!cell.write.time && !excused) {
       fail("uninitialised", access.number, access.offset, access.size);
     }
+    excused |= padding;
     if (conflicts(cell.write, access.scope(), atomic)) {
       fail_race("read after write", access, cell.write);
     }
@@ -147,9 +150,10 @@ inline bool conflicts(Stamp earlier, Scope scope, bool atomic) {
   }
 }
 
-[[gnu::always_inline]] inline const char* load(u64 address, u64 size, u64 alignment) {
+[[gnu::always_inline]] inline const char* load(u64 address, u64 size, u64 alignment,
+                                               bool padding = false) {
   Access access = locate(address, size, alignment, false);
-  check_read(access, false);
+  check_read(access, false, padding);
   access.buffer.bytes_loaded += size;
   access.buffer.loads++;
   return access.data();

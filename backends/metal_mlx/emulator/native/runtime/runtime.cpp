@@ -25,8 +25,9 @@ extern "C" [[gnu::visibility("default")]] void emu_launch(Launch* request) {
   }
 }
 
-const void* emu_load(u64 address, u64 size, u64 alignment) {
-  return is_tagged(address) ? load(address, size, alignment) : reinterpret_cast<char*>(address);
+const void* emu_load(u64 address, u64 size, u64 alignment, bool padding) {
+  if (is_tagged(address)) return load(address, size, alignment, padding);
+  return reinterpret_cast<void*>(address);
 }
 
 void emu_store(u64 address, const void* value, u64 size, u64 alignment) {
