@@ -1,5 +1,5 @@
 name: softmax
 _target_: autoresearch.tasks.softmax.Softmax
-rows: ${size_for:{card:4096,mac:1024,laptop:256}}
+rows: ${size_for:{card:4096,mac:512,laptop:256}}
 cols: 4096
 dtype: ${backend.default_dtype}
