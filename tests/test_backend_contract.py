@@ -84,10 +84,14 @@ def test_a_correct_kernel_builds_and_passes_watched_unwatched_and_exported(exami
         assert contender.peak_bytes >= WORKLOAD.bytes_of(WORKLOAD.outputs[0])
 
 
-@pytest.mark.parametrize("task", config.choices("task"))
-def test_the_frameworks_baseline_passes_in_every_dtype(examiner, worker, task):
+@pytest.mark.parametrize(
+    "dtype", ["float32", "float16", pytest.param("bfloat16", marks=pytest.mark.slow)]
+)
+def test_the_frameworks_baselines_pass(examiner, worker, dtype):
     lab = examiner.lab
-    for dtype in lab.device.dtypes:
+    if dtype not in lab.device.dtypes:
+        pytest.skip(f"{lab.device.name} has no {dtype}")
+    for task in config.choices("task"):
         usual = config.default_task(task, lab.backend.name, dtype=dtype)
         workload = usual.resized(usual.awkward_sizes()[0])
         framework = Candidate(catalogue.baselines(lab.backend, workload)[0], {}, library=True)

@@ -122,7 +122,10 @@ class Fussy(CpuC):
         return CpuC().describe()
 
 
-@pytest.mark.parametrize(("dies", "reason"), [(False, "PermissionError"), (True, "exit(1)")])
+@pytest.mark.parametrize(
+    ("dies", "reason"),
+    [pytest.param(False, "PermissionError", marks=pytest.mark.slow), (True, "exit(1)")],
+)
 def test_a_sandbox_that_breaks_the_backend_is_dropped_with_a_warning(lab, tmp_path, dies, reason):
     require(lab, "no writes")
     write = f"open({str(tmp_path / 'cache')!r}, 'w')"
@@ -191,6 +194,23 @@ def test_on_macos_the_cap_is_on_the_footprint_which_counts_the_gpus_memory(macos
 
     macos.setattr(keeper, "_libc", lambda: SimpleNamespace(proc_pid_rusage=proc_pid_rusage))
     assert keeper._private_bytes(psutil.Process()) == 123456
+
+
+def test_on_macos_a_process_that_left_its_group_ends_with_the_worker():
+    worker = (
+        "import subprocess, time\n"
+        "print(subprocess.Popen(['sleep', '30'], start_new_session=True).pid, flush=True)\n"
+        "time.sleep(30)"
+    )
+    script = (
+        "import sys; from autoresearch.judge.process import keeper\n"
+        "sys.platform = 'darwin'\n"
+        f"kept = keeper._Keeper([sys.executable, '-c', {worker!r}], [], 0)\n"
+        "kept._read_output()\n"
+        "print(kept.end('dismissed')['output'])"
+    )
+    stray = int(subprocess.check_output([sys.executable, "-c", script], env=environment()))
+    assert not psutil.pid_exists(stray) or has_ended(psutil.Process(stray))
 
 
 def test_without_memfd_the_mailbox_is_a_nameless_file_that_grows(macos, tmp_path):

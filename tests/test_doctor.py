@@ -85,6 +85,7 @@ def test_a_failure_is_in_the_block_with_its_message(capfd, tmp_path, monkeypatch
     assert total == "1 of 1 known kernels got the right verdict; 1 cannot run here"
 
 
+@pytest.mark.slow
 @pytest.mark.emulator
 def test_a_specialised_kernel_is_run_where_it_serves(capfd, tmp_path):
     special = """

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 from autoresearch.backends.metal_mlx.backend import MetalMlx
+from autoresearch.backends.metal_mlx.emulator import CannotEmulate, KernelFault
 from autoresearch.backends.metal_mlx.failures import classify
 from autoresearch.backends.metal_mlx.gpu import Gpu
 from autoresearch.cli import config
@@ -286,6 +287,13 @@ FAILED = "[METAL] Command buffer execution failed: {} (0000000{}:kIOGPUCommandBu
 )
 def test_each_of_metals_errors_has_its_status(gpu, status, message):
     assert classify(gpu, RuntimeError(message)) == status
+
+
+@pytest.mark.emulator
+def test_what_the_emulator_cannot_run_is_not_wrong():
+    emulated = MetalMlx().emulated_gpu()
+    assert classify(emulated, CannotEmulate("Unable to build metal library")) is Status.NOT_RUN
+    assert classify(emulated, KernelFault("a race")) is Status.WRONG
 
 
 def test_a_fault_reported_after_the_results_belongs_to_the_same_call(runtime, monkeypatch):

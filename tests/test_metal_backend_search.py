@@ -25,7 +25,12 @@ PLAIN = (ROOT / "backends/metal_mlx/specimens/rmsnorm.py").read_text()
 def hiding(folder, *modules):
     """Variables for a Python, and its children, to which `modules` are not installed."""
     (folder / "site").mkdir()
-    lines = f"import sys\nsys.modules.update(dict.fromkeys({modules!r}))\n"
+    lines = f"""
+import importlib.metadata as metadata, sys
+sys.modules.update(dict.fromkeys({modules!r}))
+found = metadata.distributions
+metadata.distributions = lambda **by: [] if by.get("name") in {modules!r} else found(**by)
+"""
     (folder / "site/sitecustomize.py").write_text(lines)
     return {"PYTHONPATH": f"{folder / 'site'}:{ROOT}"}
 
@@ -122,7 +127,7 @@ def test_a_short_batch_is_repeated_until_the_cost_of_evaluating_is_hidden():
     with Lab(SimulatedMac(call_s=0.5e-3, tests_itself=True), JUDGE, compilers=1) as lab:
         candidate = Candidate(Kernel.parse("k.py", PLAIN), {})
         contender = Contender(lab, lab.crew.fresh_worker(), candidate)
-        deal = lab.deal(RmsNorm(rows=3, cols=40, dtype="bfloat16"))
+        deal = lab.deal(RmsNorm(rows=3, cols=40, dtype="float16"))
         (times,) = timing.Race(lab, deal, [contender]).full()
     calls = round(EVAL_S / (times[0] - 0.5e-3))
     assert times == pytest.approx([0.5e-3 + EVAL_S / calls] * 8)
