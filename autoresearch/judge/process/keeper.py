@@ -8,6 +8,7 @@ It runs as a script, and so imports nothing of the project.
 
 import contextlib
 import ctypes
+import functools
 import json
 import os
 import select
@@ -23,12 +24,13 @@ _MOST_OUTPUT = 1 << 26
 _MOST_PROCESSES = 64
 _POLL_S = 0.05
 _PR_SET_CHILD_SUBREAPER = 36
+_RUSAGE_WORDS, _PHYS_FOOTPRINT = 12, 9  # Of macOS's `rusage_info_v0`.
 
 
 class _Keeper:
     def __init__(self, command: list[str], descriptors: list[int], most_memory: int) -> None:
         if sys.platform == "linux":  # Orphans then come to us, even those that left the session.
-            ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+            _libc().prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
         self._output, writer = os.pipe()
         self._child = subprocess.Popen(
             command,
@@ -69,15 +71,18 @@ class _Keeper:
         return "exited"
 
     def end(self, cause: str) -> dict[str, object]:
-        with contextlib.suppress(OSError):
+        # On macOS orphans do not come to us, so they must be found while their parent lives.
+        family = [*self._family, *psutil.Process().children(recursive=True)]
+        with contextlib.suppress(OSError):  # macOS says EPERM if only zombies are left.
             os.killpg(self._child.pid, 9)
         self._child.kill()
         self._child.wait()
-        while family := psutil.Process().children(recursive=True):
+        while family:
             for process in family:
                 with contextlib.suppress(psutil.Error):
                     process.kill()
             psutil.wait_procs(family, timeout=1)
+            family = psutil.Process().children(recursive=True)
         while select.select([self._output], [], [], 0)[0] and self._read_output():
             pass
         output = self._tail.decode(errors="replace")
@@ -90,7 +95,16 @@ class _Keeper:
         return bool(data)
 
 
+@functools.cache
+def _libc() -> ctypes.CDLL:
+    return ctypes.CDLL(None)
+
+
 def _private_bytes(process: psutil.Process) -> int:
+    if sys.platform == "darwin":  # What is resident leaves out compressed memory and the GPU's.
+        usage = (ctypes.c_uint64 * _RUSAGE_WORDS)()
+        if _libc().proc_pid_rusage(process.pid, 0, usage) == 0:
+            return int(usage[_PHYS_FOOTPRINT])
     try:
         memory = process.memory_info()
     except psutil.Error:
