@@ -288,3 +288,14 @@ def has_ended(process):
         return process.status() == psutil.STATUS_ZOMBIE
     except psutil.NoSuchProcess:
         return True
+
+
+def test_the_build_cache_keeps_only_its_newest_entries(tmp_path):
+    for age in range(5):
+        entry = tmp_path / str(age)
+        entry.mkdir() if age % 2 else entry.touch()
+        os.utime(entry, (0, 100 - age))
+    prune(tmp_path, 5)
+    assert len(list(tmp_path.iterdir())) == 5
+    prune(tmp_path, 4)
+    assert {entry.name for entry in tmp_path.iterdir()} == {"0", "1"}

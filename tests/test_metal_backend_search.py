@@ -51,6 +51,7 @@ def test_without_a_mac_or_torch_a_search_checks_and_never_shows_a_time(untimed):
     assert (found["backend"], found["verdict"]) == ("metal_mlx", "untimed")
     assert found["baseline"]["time_us"] is found["best"]["time_us"] is None
     assert [(t["status"], t["time_us"], t["speedup"]) for t in trials(run)] == [("ok", None, None)]
+    assert trials(run)[0]["resources"]["matrix_instructions"] == ""
     assert "Nothing is timed" in output
     assert "µs" not in output
 

@@ -51,6 +51,8 @@ class Launch(Step):
     dtypes: tuple[mx.Dtype, ...]
     init_value: float | None
     keywords: Mapping[str, object]
+    multiplies_matrices: bool
+    """Going by its text: Apple's compiler tells nothing of what it made."""
     assumes_contiguous: tuple[Value, ...]
     """The sources that MLX will not make contiguous, and whose strides the kernel ignores."""
 

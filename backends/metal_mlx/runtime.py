@@ -38,7 +38,8 @@ class MetalCompiler:
         recorded = watch.record(run, inputs)
         if self._gpu.build_only:
             recorded.build()
-        return Resources()
+        matrices = any(launch.multiplies_matrices for launch in recorded.launches)
+        return Resources(matrix_instructions="simdgroup_matrix" * matrices)
 
 
 class MetalRuntime:

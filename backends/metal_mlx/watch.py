@@ -158,6 +158,7 @@ class _Kernel:
             atomic_outputs=atomic_outputs,
             **options,
         )
+        self._multiplies_matrices = "simdgroup_multiply" in header + source
         self._assumes_contiguous = [
             not ensure_row_contiguous and f"{name}_strides" not in source for name in input_names
         ]
@@ -193,6 +194,7 @@ class _Kernel:
             dtypes=tuple(output_dtypes),
             init_value=init_value,
             keywords={"grid": grid, "threadgroup": threadgroup, "template": list(template or ())},
+            multiplies_matrices=self._multiplies_matrices,
             assumes_contiguous=tuple(source for source, flag in flagged if flag),
         )
         outputs = enumerate(zip(step.shapes, step.dtypes, strict=True))

@@ -1,5 +1,6 @@
 """All the child processes of a run: the judge, the workers, and the compile pool."""
 
+import contextlib
 import os
 import queue
 import shutil
@@ -30,6 +31,7 @@ T = TypeVar("T")
 _BUILDS_PER_COMPILER = 100
 _MOST_COMPILERS = 12
 _BYTES_PER_COMPILER = 2 << 30
+_MOST_CACHED = 4000
 _UNLIMITED = 1 << 62
 
 
@@ -38,6 +40,17 @@ def default_compilers() -> int:
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     by_memory = psutil.virtual_memory().available // _BYTES_PER_COMPILER - 2
     return max(1, min((cores or 1) * 3 // 4, by_memory, _MOST_COMPILERS))
+
+
+def prune(cache: Path, most: int) -> None:
+    """A night's builds would fill the disk. One that is wanted again is built again."""
+    with contextlib.suppress(OSError):  # Others are writing there; the next time will do.
+        if len(entries := list(cache.iterdir())) > most:
+            for entry in sorted(entries, key=lambda entry: entry.lstat().st_mtime)[: -most // 2]:
+                if entry.is_dir():
+                    shutil.rmtree(entry)
+                else:
+                    entry.unlink()
 
 
 class Crew:
@@ -127,6 +140,7 @@ class Crew:
                 if not healthy or child.requests >= _BUILDS_PER_COMPILER:
                     self.retire(child)
                     child = self._new_compiler()
+                    prune(self._cache, _MOST_CACHED)
             finally:
                 self._idle.put(child)
 
