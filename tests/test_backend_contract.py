@@ -20,7 +20,7 @@ EXAMINERS = [
     "cpu_examiner",
     pytest.param("triton_examiner", marks=pytest.mark.triton),
     pytest.param("metal_examiner", marks=pytest.mark.metal),
-    pytest.param("simulated_mac_examiner", marks=pytest.mark.emulator),
+    pytest.param("simulated_mac_examiner", marks=[pytest.mark.emulator, pytest.mark.slow]),
 ]
 WORKLOAD = Softmax(rows=5, cols=70, dtype="float32")
 

@@ -139,6 +139,7 @@ def test_a_sandbox_that_breaks_the_backend_is_dropped_with_a_warning(lab, tmp_pa
         assert eased.supported(kernel, Softmax(rows=1, cols=1, dtype="float32"), [{}]) == [{}]
 
 
+@pytest.mark.slow
 def test_a_backend_that_fails_even_so_is_bad_set_up(tmp_path):
     with pytest.raises(UsageError, match=r"cpu_c cannot run a kernel here: .*FileNotFoundError"):
         Lab(Fussy(str(tmp_path / "absent/cache")), JUDGE, compilers=1)
@@ -154,9 +155,13 @@ class StarvedJudge(CpuC):
         raise MemoryError
 
 
-def test_a_lack_of_memory_in_our_own_processes_is_named():
+def test_a_lack_of_memory_in_a_starting_worker_is_named():
     with pytest.raises(UsageError, match=r"too little memory: .*Unable to allocate 16384"):
         Lab(Starved(), JUDGE, compilers=1)
+
+
+@pytest.mark.slow
+def test_a_lack_of_memory_in_the_judge_is_a_status():
     with Lab(StarvedJudge(), JUDGE, compilers=1) as starved, pytest.raises(Rejection) as caught:
         starved.ceilings("float32")
     assert caught.value.status is Status.OUT_OF_MEMORY

@@ -18,9 +18,13 @@ BACKENDS = config.backends()
 SPECIMENS = {name: specimens(backend) for name, backend in BACKENDS.items()}
 NEEDS = {"cpu_c": [], "cuda_triton": [pytest.mark.triton], "metal_mlx": [pytest.mark.metal]}
 # Each starts a worker, and most a compiler too, so by default a seeded few of different kinds run.
-SAMPLED = {"cpu_c": 18, "cuda_triton": 10, "metal_mlx": 6}
-COSTLY = {("cuda_triton", "unusual"), ("cuda_triton", "changes behaviour")}
-"""Kinds that take the interpreter through most of the full tier."""
+SAMPLED = {"cpu_c": 18, "cuda_triton": 10, "metal_mlx": 4}
+COSTLY = {
+    ("cuda_triton", "unusual"),
+    ("cuda_triton", "changes behaviour"),
+    ("metal_mlx", "unusual"),
+}
+"""Kinds that take an interpreter or emulator through most of the full tier."""
 AS_ON_A_MAC = "metal_mlx, unchecked"
 
 COMMON_KINDS = {
