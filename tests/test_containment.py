@@ -17,6 +17,7 @@ from autoresearch.judge import host, mailbox
 from autoresearch.judge.contender import Contender
 from autoresearch.judge.lab import Lab
 from autoresearch.judge.process import containment, keeper
+from autoresearch.judge.process.crew import prune
 from autoresearch.kernel import Candidate, Kernel
 from autoresearch.numpy_arrays import NumpyArrays
 from autoresearch.settings import JudgeSettings
