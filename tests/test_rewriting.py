@@ -3,6 +3,7 @@
 import json
 
 import pytest
+from numpy._core._multiarray_umath import __cpu_features__
 
 from autoresearch.backends.cuda_triton.nsight import Nsight
 from autoresearch.errors import Rejection
@@ -82,6 +83,33 @@ def test_mistakes(tmp_path, words, says):
     done = cli(*words, cwd=tmp_path)
     assert (done.returncode, list(tmp_path.iterdir())) == (2, [])
     assert says in done.stderr
+
+
+def replayed(name, tmp_path, *words):
+    """The summary of a replay, which must make the very kernels of the model-written original."""
+    original = ROOT / "tests/stored/replays" / name
+    done = cli(f"replay={original}", "run=r", *words, cwd=tmp_path)
+    assert done.returncode == 0, done.stdout + done.stderr
+    own, theirs = (records(run / "rewrites.jsonl") for run in (tmp_path / "r", original))
+    assert [r["source_hash"] for r in own] == [r["source_hash"] for r in theirs]
+    return summary(tmp_path / "r")
+
+
+@pytest.mark.skipif(not __cpu_features__.get("AVX2"), reason="the model wrote AVX2")
+@pytest.mark.parametrize("size", [256, pytest.param(1024, marks=pytest.mark.slow)])
+def test_a_models_transcript_takes_a_triple_loop_near_the_library(tmp_path, size):
+    sizes = [f"task.{name}={size}" for name in "mnk"]
+    found = replayed("gemm-c", tmp_path, *sizes, "search.short_trials=1", "search.long_trials=1")
+    assert trials(tmp_path / "r")[0]["speedup"] < 0.2
+    # OpenBLAS gains up to twofold from wider vectors than the model was given.
+    assert found["best"]["speedup"] > (0.3 if __cpu_features__["AVX512F"] else 0.6)
+
+
+@pytest.mark.gpu
+@pytest.mark.slow
+def test_on_a_card_a_models_transcript_beats_its_start(tmp_path):
+    found = replayed("softmax-triton", tmp_path)
+    assert found["best"]["speedup"] > 1.5 * trials(tmp_path / "r")[0]["speedup"]
 
 
 def test_nsights_log_is_put_in_words():

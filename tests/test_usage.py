@@ -3,7 +3,8 @@
 import pytest
 
 from autoresearch.cli import config
-from autoresearch.cli.launch import launch, literal
+from autoresearch.cli.arguments import literal
+from autoresearch.cli.launch import launch
 from autoresearch.cli.main import main
 from autoresearch.settings import Budget
 from autoresearch.tasks.gemm import Gemm

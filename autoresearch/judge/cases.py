@@ -1,5 +1,6 @@
 """Chooses the sizes at which the full tier checks a kernel, within what the kernel declares."""
 
+import itertools
 import math
 import secrets
 from collections.abc import Callable, Iterable
@@ -24,7 +25,14 @@ def wishes(workload: Task, device: Device) -> list[Sizes]:
         name: max(1, size - 1 - secrets.randbelow(7)) for name, size in workload.sizes.items()
     }
     wanted = [workload.sizes, *listed, *unforeseen, ragged]
-    return wanted if device.timed else [workload.resized(w).miniature().sizes for w in wanted]
+    if not device.timed:
+        return [workload.resized(wish).miniature().sizes for wish in wanted]
+    # A fast path for large, round sizes would otherwise be met at one size, often a square one.
+    quarters = itertools.cycle(secrets.SystemRandom().sample([2, 3, 4], 3))
+    return [
+        *wanted,
+        {name: max(1, size * next(quarters) // 4) for name, size in workload.sizes.items()},
+    ]
 
 
 def nearest(wish: Sizes, own: Sizes, serves: Callable[[Sizes], bool]) -> Sizes:

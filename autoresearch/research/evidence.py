@@ -19,7 +19,7 @@ from autoresearch.settings import SearchSettings
 from autoresearch.store.conditions import Conditions
 from autoresearch.store.folder import RunFolder
 from autoresearch.task import Task
-from autoresearch.trial import Param
+from autoresearch.trial import Measurement, Param
 
 MEMORY = 24
 """Earlier attempts that a prompt recalls."""
@@ -58,9 +58,8 @@ class Evidence:
     def state(self, parent: Member | None, memory: int = MEMORY) -> dict[str, Any]:
         best = None
         if self.population.kept:
-            trial, verdict = self.population.kept[-1]
-            measured = verdict.findings and verdict.findings.measurement
-            text = wording.verdict(measured or None)
+            trial, measured = self.population.kept[-1][0], self._measured()
+            text = wording.verdict(measured)
             if measured:
                 times = map(wording.duration, (measured.time_us, measured.baseline_us))
                 text += "; timed in turn, {} against {}".format(*times)
@@ -101,12 +100,19 @@ class Evidence:
             "lineage": [self._attempt(m.rewrite) for m in reversed(forebears) if m.rewrite],
         }
 
+    def _measured(self) -> Measurement | None:
+        """Of the best so far."""
+        findings = self.population.kept[-1][1].findings if self.population.kept else None
+        return findings.measurement if findings else None
+
     def _roofline(self) -> dict[str, Any] | None:
         if (yardstick := self.conditions.yardsticks.get(self.workload.label)) is None:
             return None
         memory_us = self.workload.bytes / yardstick.ceilings.bytes_per_s * 1e6
         arithmetic_us = self.workload.flops / yardstick.ceilings.flops_per_s * 1e6
+        paired = self._measured()
         return vars(yardstick) | {
+            "baseline_us": paired.baseline_us if paired else yardstick.baseline_us,
             "memory_us": memory_us,
             "arithmetic_us": arithmetic_us,
             "bound": "memory" if memory_us > arithmetic_us else "arithmetic",
