@@ -111,6 +111,7 @@ class LlmSettings(ModelSettings):
     repairs: int
     templates: str | None
     untimed: bool
+    shares_device: bool
 
     def entries(self) -> list[dict[str, Any]]:
         """For each model, its values for `ModelSettings`."""

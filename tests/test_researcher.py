@@ -169,6 +169,22 @@ def test_requests_overlap_and_the_tuner_does_not_wait_for_them(monkeypatch):
     assert [trial["kernel"] for trial in trials(RUN)] == ["start.py"] * 70 + ["rewrite 1"]
 
 
+def test_nothing_is_timed_while_a_model_uses_the_same_device(monkeypatch):
+    monkeypatch.setattr(researcher, "_OPENING_S", 0)
+    Path("start.py").write_text(kernel(0.5, gains=[1 + step / 1e4 for step in range(300)]))
+    source, growth = numbered(), []
+
+    def script(seen):
+        before = {path: path.stat().st_size for path in RUN.glob("*.jsonl")}
+        time.sleep(0.2)
+        growth.append(before != {path: path.stat().st_size for path in RUN.glob("*.jsonl")})
+        return source(seen)
+
+    with ModelServer(script) as server:
+        assert search(server, "llm.shares_device=true", "budget.replies=3") == 0
+    assert growth == [False] * 3
+
+
 def test_several_models_share_a_run():
     with ModelServer(numbered()) as server, ModelServer([GOOD]) as other:
         models = f"[openai/a,{{model:hosted_vllm/b,api_base:'{other.url}'}}]"

@@ -83,6 +83,7 @@ class Researcher(Author):
         deadline = time.monotonic() + _OPENING_S
         while self._in_flight and (left := deadline - time.monotonic()) > 0:
             self._receive(left)
+        self._leave_the_device()
 
     def attend(self) -> None:
         while not self._inbox.empty():
@@ -97,6 +98,7 @@ class Researcher(Author):
             if self._lines[0].ready:
                 self._ask(self._lines[0])
             self._lines.rotate(-1)
+        self._leave_the_device()
         if not self._in_flight and all(line.given_up for line in self._lines):
             self.writing = False
 
@@ -107,6 +109,12 @@ class Researcher(Author):
     def close(self) -> None:
         for line in self._lines:
             line.close()
+
+    def _leave_the_device(self) -> None:
+        """A time taken while a model works on the same device would be the model's as well."""
+        meter = self._session.meter
+        while self._settings.shares_device and self._in_flight and meter.seconds_left > 0:
+            self.wait()
 
     def _ask(self, line: Line) -> None:
         """Send a request, if it can be paid for and answered in time."""

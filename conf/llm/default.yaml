@@ -11,3 +11,4 @@ concurrency: 3 # Rewrites under way at once, whether being written or tuned.
 repairs: 2 # Times that a failure goes back to the model.
 templates: null # A folder of prompt templates that replace the shipped ones of their names.
 untimed: false # Ask the model even where nothing can be timed.
+shares_device: false # The model runs on the device being timed, so the two take turns.
