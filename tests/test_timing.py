@@ -3,6 +3,7 @@ import random
 import pytest
 
 from autoresearch.errors import Rejection
+from autoresearch.judge.baseline import Baseline
 from autoresearch.judge.cases import nearest
 from autoresearch.judge.statistics import SYSTEMATIC, speedup
 from autoresearch.judge.timing import cross_checked, require_agreement, require_plausible
@@ -76,3 +77,9 @@ def test_a_rate_far_over_the_ceiling_is_a_failed_measurement():
 def test_awkward_sizes_move_to_the_edge_of_what_a_kernel_declares(serves, expected):
     found = nearest({"rows": 33, "cols": 50257}, {"rows": 4096, "cols": 4000}, serves)
     assert (found["rows"], found["cols"]) == expected
+
+
+def test_the_floor_falls_when_the_machine_speeds_up_and_never_rises():
+    baseline = Baseline(None, time_us=100, floor_s=80e-6, libraries=[])
+    assert baseline.floor_beside(50e-6) == pytest.approx(40e-6)
+    assert baseline.floor_beside(200e-6) == 80e-6

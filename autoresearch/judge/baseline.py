@@ -38,6 +38,10 @@ class Baseline:
     def name(self) -> str:
         return self.contender.candidate.kernel.name
 
+    def floor_beside(self, own_seconds: float) -> float:
+        """The floor in a race where it took `own_seconds`: the machine may have sped up since."""
+        return self.floor_s * min(1, own_seconds * 1e6 / self.time_us)
+
     @property
     def warnings(self) -> list[str]:
         share = self.floor_s * 1e6 / self.time_us

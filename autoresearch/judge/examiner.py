@@ -117,7 +117,7 @@ class Examiner:
         with self._in_shared_worker(candidate) as contender:
             contender.check_call(deal)
             times = Race(self.lab, deal, [contender, baseline.contender]).quick(bar)
-            require_plausible(median(times[0]), baseline.floor_s)
+            require_plausible(median(times[0]), baseline.floor_beside(median(times[1])))
         return Outcome(
             Status.OK,
             time_us=median(times[0]) * 1e6,
@@ -192,7 +192,7 @@ class Examination:
         race = Race(self._lab, deal, pair)
         times = race.full()
         seconds = median(times[0])
-        require_plausible(seconds, baseline.floor_s)
+        require_plausible(seconds, baseline.floor_beside(median(times[1])))
         under_load = race.sustained(times) if sustained else None
         launches = [
             contender.check_many_calls(deal, _LAUNCH_CALLS, _LAUNCH_S) * 1e6 for contender in pair

@@ -37,7 +37,7 @@ def awake() -> Iterator[list[str]]:
 def slowdowns() -> list[str]:
     """Warnings of whatever keeps this machine under its real speed."""
     warnings = []
-    with contextlib.suppress(OSError, AttributeError, ValueError):
+    with contextlib.suppress(OSError, AttributeError, ValueError, RuntimeError):
         if (battery := psutil.sensors_battery()) and battery.power_plugged is False:
             warnings.append("on battery: times may be too long and may drift; plug the machine in")
     if sys.platform == "darwin":

@@ -54,6 +54,11 @@ def describe(info: Mapping[str, Any], gpu: Gpu) -> Device:
         dtypes=list(DTYPES),
         traits=_traits(int(generation[1]) if generation else 0),
         versions=_versions() | {"gpu": info["architecture"]},
+        note=(
+            "Times are of independent calls, which the GPU overlaps. That flatters a kernel too "
+            "small to fill it, so time such a winner in your own model too. MLX's float32 products "
+            "are held to full precision, which from the M5 on is slower than its default."
+        ),
         warnings=[virtual] if "Paravirtual" in info["device_name"] else [],
     )
 
