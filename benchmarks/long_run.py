@@ -95,18 +95,20 @@ def main(folder: Path, trials: int) -> None:
                 samples.append((done, len(script.prompt_bytes), parent.memory_info().rss, busy))
             time.sleep(1)
     assert search.returncode == 0
-    elapsed = [json.loads(line)["elapsed_s"] for line in journal.read_text().splitlines()]
-    print("| trials | requests | largest prompt, kB | parent, MB | its CPU, ms | trial, ms |")
+    lines = [json.loads(line) for line in journal.read_text().splitlines()]
+    elapsed = [line["elapsed_s"] for line in lines]
+    print("trials, requests, largest prompt kB, parent MB, its CPU ms, trial ms, baseline µs")
     for band in range(BANDS):
         low, high = trials * band // BANDS, trials * (band + 1) // BANDS
         first, *_, last = inside = [sample for sample in samples if low <= sample[0] < high]
         steps = [elapsed[at + 1] - elapsed[at] for at in range(low, high - 1)]
+        baseline = [t["time_us"] * t["speedup"] for t in lines[low:high] if t["time_us"]]
         print(
             f"| {low + 1} to {high} | {last[1] - first[1]} "
             f"| {max(script.prompt_bytes[first[1] : last[1]]) / 1e3:.1f} "
             f"| {max(sample[2] for sample in inside) / 1e6:.0f} "
             f"| {1e3 * (last[3] - first[3]) / (last[0] - first[0]):.1f} "
-            f"| {1e3 * statistics.median(steps):.0f} |"
+            f"| {1e3 * statistics.median(steps):.0f} | {statistics.median(baseline):.0f} |"
         )
 
 
