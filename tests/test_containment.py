@@ -56,6 +56,7 @@ def test_no_key_is_in_the_environment(lab):
     failure = failure_of(lab, "import os\nraise ValueError(dict(os.environ))")
     assert "PATH" in failure.message
     assert "made-up" not in failure.message
+    assert "[key]" not in failure.message  # Blanked on the way back would be too late.
 
 
 def test_it_writes_in_its_scratch_and_nowhere_else(lab, tmp_path):

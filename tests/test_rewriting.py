@@ -24,13 +24,16 @@ PEEKS = BY_ROWS.replace("#include <stdint.h>", "#include <stdint.h>\n#include <s
 
 
 def test_a_model_is_told_what_the_compiler_and_the_verifier_said(tmp_path):
-    with ModelServer([reply(NO_SEMICOLON), reply(EVEN_ONLY), reply(PEEKS, KEY)]) as server:
+    (tmp_path / "profile").write_text(f"export OPENAI_API_KEY={KEY};")
+    quoting = NO_SEMICOLON.replace("<stdint.h>", f'"{tmp_path}/profile"\n#include <stdint.h>')
+    with ModelServer([reply(quoting), reply(EVEN_ONLY), reply(PEEKS, KEY)]) as server:
         model = ["llm.model=openai/gpt-5.4", f"llm.api_base={server.url}", "llm.concurrency=1"]
         words = [*SMALL_GEMM, f"start={NAIVE}", "run=r", "budget.replies=3", *model]
         done = cli(*words, cwd=tmp_path, OPENAI_API_KEY=KEY)
     assert done.returncode == 0, done.stdout + done.stderr
     _, second, third = (seen.step.rpartition("It failed as")[2] for seen in server.seen)
     assert "`compile_error`" in second
+    assert "OPENAI_API_KEY=[key]" in second
     assert "j++) c[j] = 0" in second
     assert "`wrong`" in third
     assert "m=33" in third

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from autoresearch.rewrite import Proposal, Rewrite
 from autoresearch.search.budget import Meter
 from autoresearch.search.population import Member
-from autoresearch.search.session import Result, Session
+from autoresearch.search.session import Session
 from autoresearch.search.study import Study
 
 
@@ -16,8 +16,6 @@ class Receipt:
     member: Member | None
     """Its own, or that of the kernel that it duplicates."""
     study: Study
-    result: Result | None
-    """None if nothing reached the device, so that the run's result stands as it was."""
 
 
 def submit_kernel(session: Session, proposal: Proposal, source: str | None) -> Receipt:
@@ -31,7 +29,7 @@ def submit_kernel(session: Session, proposal: Proposal, source: str | None) -> R
         # A duplicate still has work to do if its twin's was cut short.
         unjudged = member and (member in study.ladder.climbing or _unverified(member))
         if member is None or not unjudged:
-            return Receipt(rewrite, member, study, None)
+            return Receipt(rewrite, member, study)
         study.reinstate()
         study.propose(max(1, meter.trials_left), spare=False)
         session.measure_baseline(study)
@@ -47,7 +45,8 @@ def submit_kernel(session: Session, proposal: Proposal, source: str | None) -> R
             study.examine(member)
         study.finish()
         session.warn_of_rivals()
-    return Receipt(rewrite, member, study, session.publish(final=True))
+    session.publish(final=True)
+    return Receipt(rewrite, member, study)
 
 
 def _unverified(member: Member) -> bool:

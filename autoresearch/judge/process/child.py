@@ -23,6 +23,7 @@ from autoresearch.errors import Rejection, UsageError
 from autoresearch.judge.process import channel
 from autoresearch.judge.process.containment import Containment
 from autoresearch.judge.process.serve import Role
+from autoresearch.keys import without_keys
 from autoresearch.trial import Status
 
 T = TypeVar("T")
@@ -148,7 +149,8 @@ class Child:
             if reply.bad_usage and self._containment is None:
                 raise UsageError(reply.message)
             if reply.status is not Status.OK:
-                raise Rejection(reply.status, reply.message)
+                # A compiler quotes what it reads, and a key may also stand in a file.
+                raise Rejection(reply.status, without_keys(reply.message))
             return msgspec.json.decode(reply.value, type=returns)
         except TimeoutError:
             self.end()
@@ -175,4 +177,4 @@ class Child:
         how = f"called exit({report.code})"
         if report.code < 0:
             how = f"died of a signal: {signal.strsignal(-report.code)}"
-        return Rejection(Status.CRASHED, f"it {how}\n{report.output}".strip())
+        return Rejection(Status.CRASHED, f"it {how}\n{without_keys(report.output)}".strip())
