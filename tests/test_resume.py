@@ -154,6 +154,7 @@ def test_a_run_stored_in_format_1_opens_whole(stored, cpu_examiner):
     assert summary(stored)["trials"] == 3
 
 
+@pytest.mark.slow
 def test_a_broken_machine_does_not_cost_the_winner(tmp_path):
     assert cli(*SMALL_GEMM, "budget.trials=1", "run=r", cwd=tmp_path).returncode == 0
     best = (tmp_path / "r/best.py").read_text()

@@ -147,6 +147,7 @@ def test_the_user_can_require_identical_bits(tmp_path):
     assert "different bits" in strict.stdout
 
 
+@pytest.mark.slow
 def test_a_sweep_has_a_folder_a_job_and_outlives_a_failed_one(tmp_path):
     sweep = ["-m", "task=rmsnorm", "backend=cpu_c", "task.rows=0,8", f"run={ODD_NAME}"]
     done = cli(*sweep, "budget.trials=1", cwd=tmp_path)
