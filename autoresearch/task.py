@@ -117,6 +117,11 @@ class Task(ABC):
     def options(self) -> dict[str, Option]:
         return {name: getattr(self, name) for name in self.option_defaults()}
 
+    @property
+    def changed_options(self) -> dict[str, Option]:
+        defaults = self.option_defaults()
+        return {name: value for name, value in self.options.items() if value != defaults[name]}
+
     def resized(self, sizes: Sizes) -> Self:
         changes: dict[str, Any] = dict(sizes)
         return dataclasses.replace(self, **changes)
@@ -146,7 +151,6 @@ class Task(ABC):
     @property
     def label(self) -> str:
         """Names the workload in messages and in a run's files."""
-        defaults = self.option_defaults()
-        changed = {name: value for name, value in self.options.items() if value != defaults[name]}
-        settings = [f"{name}={str(v).lower()}" for name, v in (self.sizes | changed).items()]
+        named = self.sizes | self.changed_options
+        settings = [f"{name}={str(value).lower()}" for name, value in named.items()]
         return " ".join([self.name, *settings, self.dtype])

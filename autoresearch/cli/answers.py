@@ -32,10 +32,10 @@ def of_brief(evidence: Evidence, leader: Member | None, text: str) -> dict[str, 
 
 
 def of_submission(evidence: Evidence, receipt: Receipt) -> dict[str, Any]:
-    rewrite, member, kept = receipt.rewrite, receipt.member, evidence.population.kept
+    rewrite, member = receipt.rewrite, receipt.member
     status, decision = Status.REFUSED, "rejected"
     if member and member.works:
-        leads = kept and kept[-1][0].source_hash == member.source_hash
+        leads = member is evidence.population.winner
         status, decision = Status.OK, "kept" if leads else "reverted"
     elif member:
         status = member.failure.status if member.failure else Status.NOT_RUN
@@ -65,12 +65,11 @@ def _kernel(evidence: Evidence, member: Member) -> dict[str, Any]:
 
 
 def _best(evidence: Evidence) -> dict[str, Any] | None:
-    if not evidence.population.kept:
+    if (winner := evidence.population.winner) is None:
         return None
-    trial, verdict = evidence.population.kept[-1]
-    measured = verdict.findings.measurement if verdict.findings else None
+    measured = evidence.population.measurement
     return {
-        "name": trial.kernel,
+        "name": winner.name,
         "file": str(evidence.folder.path / best_file(0)),
         "verdict": measured.speedup.verdict if measured else "untimed",
         "time_us": measured and measured.time_us,

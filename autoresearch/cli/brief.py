@@ -42,6 +42,6 @@ def brief(arguments: Arguments) -> int:
 
 
 def _leader(population: Population) -> Member | None:
-    if population.kept:
-        return population.members[population.kept[-1][0].source_hash]
+    if population.winner:
+        return population.winner
     return next(iter([*population.fastest(), *reversed(population.members.values())]), None)

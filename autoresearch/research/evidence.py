@@ -19,7 +19,7 @@ from autoresearch.settings import SearchSettings
 from autoresearch.store.conditions import Conditions
 from autoresearch.store.folder import RunFolder
 from autoresearch.task import Task
-from autoresearch.trial import Measurement, Param
+from autoresearch.trial import Param
 
 MEMORY = 24
 """Earlier attempts that a prompt recalls."""
@@ -41,11 +41,10 @@ class Evidence:
         """Only what stays the same for the whole run, so that a provider can cache it."""
         workload, device = self.workload, self.conditions.device
         framework = catalogue.baselines(self.backend, workload)[0]
-        defaults = workload.option_defaults()
         return {
             "task": workload,
             "description": inspect.getdoc(inspect.getmodule(type(workload))) or "",
-            "changed_options": [k for k, v in workload.options.items() if v != defaults[k]],
+            "changed_options": list(workload.changed_options),
             "framework": framework,
             "backend": self.backend.name,
             "imports": self.backend.allowed_imports + STANDARD_IMPORTS,
@@ -57,13 +56,13 @@ class Evidence:
 
     def state(self, parent: Member | None, memory: int = MEMORY) -> dict[str, Any]:
         best = None
-        if self.population.kept:
-            trial, measured = self.population.kept[-1][0], self._measured()
+        if winner := self.population.winner:
+            measured = self.population.measurement
             text = wording.verdict(measured)
             if measured:
                 times = map(wording.duration, (measured.time_us, measured.baseline_us))
                 text += "; timed in turn, {} against {}".format(*times)
-            best = {"name": trial.kernel, "verdict": text}
+            best = {"name": winner.name, "verdict": text}
         return {
             "roofline": self._roofline(),
             "best": best,
@@ -100,17 +99,12 @@ class Evidence:
             "lineage": [self._attempt(m.rewrite) for m in reversed(forebears) if m.rewrite],
         }
 
-    def _measured(self) -> Measurement | None:
-        """Of the best so far."""
-        findings = self.population.kept[-1][1].findings if self.population.kept else None
-        return findings.measurement if findings else None
-
     def _roofline(self) -> dict[str, Any] | None:
         if (yardstick := self.conditions.yardsticks.get(self.workload.label)) is None:
             return None
         memory_us = self.workload.bytes / yardstick.ceilings.bytes_per_s * 1e6
         arithmetic_us = self.workload.flops / yardstick.ceilings.flops_per_s * 1e6
-        paired = self._measured()
+        paired = self.population.measurement
         return vars(yardstick) | {
             "baseline_us": paired.baseline_us if paired else yardstick.baseline_us,
             "memory_us": memory_us,

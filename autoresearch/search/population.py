@@ -12,7 +12,7 @@ from autoresearch.kernel import Kernel
 from autoresearch.rewrite import Rewrite
 from autoresearch.search import likeness
 from autoresearch.store.folder import RunFolder
-from autoresearch.trial import Param, Params, Status, Trial, Verdict
+from autoresearch.trial import Measurement, Param, Params, Status, Trial, Verdict
 
 _ARCHIVE = 32
 _DESIGNS = 6
@@ -83,6 +83,17 @@ class Population:
         fastest = heapq.nlargest(4 * _ARCHIVE, self._archive, key=lambda member: member.speedup)
         self._archive = dict.fromkeys([*fastest, *self.starts])
         self.trim()
+
+    @property
+    def winner(self) -> Member | None:
+        """The kernel of the best trial so far."""
+        return self.members[self.kept[-1][0].source_hash] if self.kept else None
+
+    @property
+    def measurement(self) -> Measurement | None:
+        """Of the best trial so far."""
+        findings = self.kept[-1][1].findings if self.kept else None
+        return findings.measurement if findings else None
 
     def add(self, rewrite: Rewrite) -> None:
         self.rewrites.append(rewrite)
