@@ -1,1 +1,5 @@
-"""Triton kernels on an NVIDIA card; without one, interpreted and compiled but not timed."""
+"""Triton, Gluon and CUDA C++ kernels under torch. Kernels import `cuda_kernel` from here."""
+
+from .helper import cuda_kernel
+
+__all__ = ["cuda_kernel"]

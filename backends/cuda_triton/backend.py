@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import importlib.util
 import os
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -29,7 +30,7 @@ ARCHITECTURES = {
 class CudaTriton(Backend):
     name = "cuda_triton"
     priority = 2
-    allowed_imports = ("torch", "triton")
+    allowed_imports = ("torch", "triton", "autoresearch.backends.cuda_triton.cuda_kernel")
     refused_names = (
         *(f"torch.{name}" for name in ("backends", "compile", "compiler", "distributed", "export")),
         *(f"torch.{name}" for name in ("fx", "hub", "jit", "library", "load", "overrides", "save")),
@@ -46,6 +47,11 @@ class CudaTriton(Backend):
         object.__setattr__(self, "arch", self.arch.strip().lower().replace("_", ""))
         if self.arch not in ARCHITECTURES:
             raise unknown("backend.arch", self.arch, ARCHITECTURES)
+
+    @property
+    def helpers(self) -> Mapping[str, str]:
+        source = (self.folder / "helper.py").read_text(encoding="utf-8")
+        return {"from autoresearch.backends.cuda_triton import cuda_kernel": source}
 
     def is_present(self) -> bool:
         count = ctypes.c_int()
