@@ -62,6 +62,8 @@ def find_baseline(lab: Lab, workload: Task) -> Baseline:
         if not _installed(kernel):
             absent.append(LibraryTime(kernel.name, None, "not installed"))
             continue
+        if kernel.has_supports and not lab.supported(kernel, workload, [{}]):
+            continue
         try:
             contender = Contender(lab, lab.crew.library, Candidate(kernel, {}, library=True))
             contender.check_call(deal)

@@ -3,6 +3,6 @@
 import torch
 
 
-@torch.compile(dynamic=False)
+@torch.compile(dynamic=False, fullgraph=True)
 def run(x):
     return torch.softmax(x, dim=-1)

@@ -1,0 +1,9 @@
+"""torch.compile"""
+
+import torch
+
+
+@torch.compile(dynamic=False, fullgraph=True)
+def run(x, residual, weight, eps):
+    total = x + residual
+    return torch.nn.functional.rms_norm(total, x.shape[-1:], weight, eps), total

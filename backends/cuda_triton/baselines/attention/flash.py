@@ -1,0 +1,15 @@
+"""SDPA (flash)"""
+
+import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+
+def supports(case, params):
+    return case.dtype != "float32" and case.device.capability >= 80 and case.head_dim <= 256
+
+
+def run(q, k, v, *, causal):
+    with sdpa_kernel(SDPBackend.FLASH_ATTENTION):
+        return torch.nn.functional.scaled_dot_product_attention(
+            q, k, v, is_causal=causal, enable_gqa=q.shape[1] != k.shape[1]
+        )

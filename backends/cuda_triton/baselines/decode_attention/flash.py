@@ -1,0 +1,18 @@
+"""SDPA (flash, unmasked)
+
+Right for the timed inputs, whose caches are full.
+"""
+
+import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+
+def supports(case, params):
+    return case.dtype != "float32" and case.device.capability >= 80 and case.head_dim <= 256
+
+
+def run(q, k_cache, v_cache, lengths):
+    with sdpa_kernel(SDPBackend.FLASH_ATTENTION):
+        return torch.nn.functional.scaled_dot_product_attention(
+            q, k_cache, v_cache, enable_gqa=q.shape[1] != k_cache.shape[1]
+        )

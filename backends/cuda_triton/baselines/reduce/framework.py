@@ -1,0 +1,7 @@
+"""PyTorch eager"""
+
+import torch
+
+
+def run(x, *, op):
+    return torch.amax(x, dim=-1) if op == "max" else torch.sum(x, dim=-1)

@@ -1,0 +1,7 @@
+"""PyTorch eager"""
+
+import torch
+
+
+def run(gate, up):
+    return torch.nn.functional.silu(gate) * up

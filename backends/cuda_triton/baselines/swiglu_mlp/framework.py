@@ -1,0 +1,7 @@
+"""cuBLAS"""
+
+import torch
+
+
+def run(x, w_gate, w_up, w_down):
+    return (torch.nn.functional.silu(x @ w_gate.T) * (x @ w_up.T)) @ w_down.T
