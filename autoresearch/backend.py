@@ -13,13 +13,21 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar, Protocol, TypeAlias, runtime_checkable
 
-from autoresearch.task import Array, Task
+from autoresearch.task import Array, Scalar, Task
 from autoresearch.trial import Resources, Status
 
 Run: TypeAlias = Callable[..., object]
 """A kernel's `run` with its parameters and options bound."""
 
 Inputs: TypeAlias = Sequence[Array | float]
+
+
+def blank_inputs(workload: Task, make: Callable[[tuple[int, ...], str], Array]) -> Inputs:
+    """Inputs for a call that only compiles, with arrays from `make(shape, dtype)`."""
+    return [
+        1.0 if isinstance(o, Scalar) else make(workload.shape(o), workload.dtype_of(o))
+        for o in workload.inputs
+    ]
 
 
 @dataclass(frozen=True)
@@ -182,6 +190,8 @@ class Backend(ABC):
     """Of the backends whose hardware is present, the highest is the default."""
     allowed_imports: ClassVar[tuple[str, ...]]
     """Modules that kernels may import, with their submodules."""
+    framework_alias: ClassVar[str]
+    """What the baselines call their framework's module, which names the dtypes."""
     refused_names: ClassVar[tuple[str, ...]] = ()
     """Dotted names inside those that kernels may not use."""
     asynchronous: ClassVar[bool] = True
@@ -238,7 +248,7 @@ class Backend(ABC):
 
     @abstractmethod
     def export_guard(self, workload: Task, device: Device) -> str:
-        """For `best.py`: the source of `_accepts(array)`, true if the tuned kernel can take it.
+        """For `best.py`: the source of `_accepts(array, dtype)`, true if the kernel can take it.
 
         It may use `functools` and what the framework's baseline imports.
         """

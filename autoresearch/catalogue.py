@@ -40,11 +40,17 @@ def shipped_kernels(backend: Backend, task: str) -> list[Kernel]:
     return [load_kernel(path, backend) for path in paths]
 
 
+def tasks(backend: Backend) -> list[str]:
+    """The tasks that `backend` has, which are those with the framework's baseline."""
+    return sorted(path.parent.name for path in backend.folder.glob(f"baselines/*/{FRAMEWORK}"))
+
+
 def baselines(backend: Backend, workload: Task) -> list[Kernel]:
     """The libraries' versions, the framework's own first. Each is named by its docstring."""
     folder = backend.folder / "baselines" / workload.name
     if not (folder / FRAMEWORK).is_file():
-        raise UsageError(f"backend {backend.name} has no task {workload.name}: see `list`")
+        has = ", ".join(tasks(backend))
+        raise UsageError(f"backend {backend.name} has no task {workload.name}, only {has}")
     found = []
     for path in sorted(folder.glob("*.py"), key=lambda path: (path.name != FRAMEWORK, path)):
         source = read_source(path)

@@ -1,4 +1,4 @@
-"""The floating-point formats that tasks come in."""
+"""The floating-point formats that tasks come in, and the integers of some operands."""
 
 from dataclasses import dataclass
 
@@ -14,12 +14,19 @@ class DType:
     negligible: float
     """An absolute error that counts as one rounding: devices may flush subnormals to zero."""
 
+    @property
+    def least_scale(self) -> float:
+        """Under this magnitude, a rounding to the dtype no longer shrinks with the value."""
+        return self.negligible / self.epsilon
+
 
 DTYPES = {
     "float16": DType(2, 2.0**-10, 65504.0, 2.0**-24),
     "bfloat16": DType(2, 2.0**-7, (2 - 2.0**-7) * 2.0**127, 1e-30),
     "float32": DType(4, 2.0**-23, (2 - 2.0**-23) * 2.0**127, 1e-30),
 }
+
+BYTES = {name: kind.bytes for name, kind in DTYPES.items()} | {"uint8": 1, "int32": 4, "int64": 8}
 
 _SPELLINGS = {
     "fp16": "float16",

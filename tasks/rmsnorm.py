@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from autoresearch.dtypes import DTYPES
-from autoresearch.task import Array, Expected, Operand, Values, roundings_of_sum
+from autoresearch.task import Array, Expected, Operand, Scalar, Values, roundings_of_sum
 
 from .rows import RowTask, X
 
@@ -14,8 +14,8 @@ class RmsNorm(RowTask):
     name = "rmsnorm"
 
     @property
-    def inputs(self) -> tuple[Operand, ...]:
-        return (X, Operand("weight", ("cols",)), Operand("eps"))
+    def inputs(self) -> tuple[Operand | Scalar, ...]:
+        return (X, Operand("weight", ("cols",)), Scalar("eps"))
 
     @property
     def flops(self) -> int:
@@ -30,6 +30,5 @@ class RmsNorm(RowTask):
         x, weight, eps = inputs
         value = x / xp.sqrt(xp.mean(x * x, axis=-1, keepdims=True) + eps) * weight
         # A kernel may round before it applies the weight, as Transformers' RMSNorm does.
-        kind = DTYPES[self.dtype]
-        scale = xp.maximum(xp.abs(value), xp.abs(weight) * (kind.negligible / kind.epsilon))
+        scale = xp.maximum(xp.abs(value), xp.abs(weight) * DTYPES[self.dtype].least_scale)
         return (Expected(value, scale, roundings_of_sum(self.cols)),)

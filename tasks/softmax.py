@@ -1,12 +1,11 @@
 """Softmax over the last axis of `x[rows,cols]`. Elements may be `-inf`, but not a whole row."""
 
-import math
 from dataclasses import dataclass
 from typing import Any
 
 from autoresearch.task import Array, Expected, Operand, Values, roundings_of_sum
 
-from .rows import RowTask, X
+from .rows import RowTask, X, mask_tiles
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -24,10 +23,8 @@ class Softmax(RowTask):
 
     def generate(self, values: Values) -> tuple[Array, ...]:
         x = values.array(self.shape(X), large=60, small=1 / 8, sink=120)
-        if values.distribution == "masked":  # Whole tiles of -inf, as attention masks make.
-            x[0::3, :-1] = -math.inf
-            x[1::3, : self.cols // 2] = -math.inf
-            x[2::3, 1 + self.cols // 2 :] = -math.inf
+        if values.distribution == "masked":
+            mask_tiles(x)
         return (x,)
 
     def reference(self, xp: Any, *inputs: Any) -> tuple[Expected, ...]:

@@ -48,11 +48,11 @@ def plain(lab, body=None):
 
 
 @pytest.mark.parametrize("name", config.backends())
-def test_its_folder_serves_every_task(name):
+def test_its_folder_serves_each_of_its_tasks(name):
     backend = config.backends()[name]
     assert (backend.name, backend.folder.name) == (name, name)
     assert pickle.loads(pickle.dumps(backend)) == backend
-    for task in config.choices("task"):
+    for task in catalogue.tasks(backend):
         names = [k.name for k in catalogue.baselines(backend, config.default_task(task, name))]
         assert len(set(names)) == len(names) > 0
         kernels = catalogue.shipped_kernels(backend, task)
@@ -91,7 +91,7 @@ def test_the_frameworks_baselines_pass(examiner, worker, dtype):
     lab = examiner.lab
     if dtype not in lab.device.dtypes:
         pytest.skip(f"{lab.device.name} has no {dtype}")
-    for task in config.choices("task"):
+    for task in catalogue.tasks(lab.backend):
         usual = config.default_task(task, lab.backend.name, dtype=dtype)
         workload = usual.resized(usual.awkward_sizes()[0])
         framework = Candidate(catalogue.baselines(lab.backend, workload)[0], {}, library=True)

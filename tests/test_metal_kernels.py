@@ -116,7 +116,7 @@ MATRIX = {(name, dtype): list(cases_of(name, dtype)) for name in KERNELS for dty
 
 
 def is_tiny(case):
-    return any(0 < case.workload.elements(operand) < 8 for operand in case.workload.inputs)
+    return any(0 < case.workload.elements(operand) < 8 for operand in case.workload.array_inputs)
 
 
 def matrix():

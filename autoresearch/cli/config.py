@@ -114,5 +114,6 @@ def with_backend(overrides: list[str]) -> list[str]:
 def default_task(name: str, backend: str, **changes: object) -> Task:
     """A shipped task as it would be on a shipped backend."""
     both = OmegaConf.create({"task": choices("task")[name], "backend": choices("backend")[backend]})
-    task: Task = targeted("task", resolved(both)["task"] | changes)
+    both.task.merge_with(changes)  # Before resolving, since one size may follow another.
+    task: Task = targeted("task", resolved(both)["task"])
     return task

@@ -24,6 +24,7 @@ from autoresearch.task import Task
 from autoresearch.trial import Status
 
 # Of the full tier's sizes, which start with the workload's own, a ragged one and a tiny one.
+_FIRST_TASK = "gemm"
 _CASES = 3
 
 
@@ -63,14 +64,14 @@ class _Report:
 
 def doctor(arguments: Arguments) -> int:
     reports: list[_Report] = []
-    tasks = list(config.choices("task"))
 
     def job(values: dict[str, Any], _: list[str]) -> None:
         settings = config.build(values)
         workloads = [settings.task]
         if not arguments.has("task"):
             name, dtype = settings.backend.name, settings.task.dtype
-            workloads += [config.default_task(task, name, dtype=dtype) for task in tasks[1:]]
+            others = [task for task in catalogue.tasks(settings.backend) if task != _FIRST_TASK]
+            workloads += [config.default_task(task, name, dtype=dtype) for task in others]
         with (
             Display() as display,
             Lab(settings.backend, settings.judge, settings.search.compilers) as lab,
@@ -85,7 +86,7 @@ def doctor(arguments: Arguments) -> int:
             finally:  # It is needed most when something has broken.
                 report.show()
 
-    task = [] if arguments.has("task") else [f"task={tasks[0]}"]
+    task = [] if arguments.has("task") else [f"task={_FIRST_TASK}"]
     launch(job, arguments.flags, config.with_backend(task + arguments.overrides))
     return 1 if any(report.failed for report in reports) else 0
 

@@ -18,7 +18,7 @@ def listing(arguments: Arguments) -> int:
         display.say(f"  {name:<12} {state}{', the default' if name == default else ''}")
     for task in config.choices("task"):
         example = config.default_task(task, default)
-        inputs = [f"{o.name}[{','.join(o.axes)}]" if o.axes else o.name for o in example.inputs]
+        inputs = map(str, example.inputs)
         options = [f"task.{name}={str(value).lower()}" for name, value in example.options.items()]
         display.say(
             f"\ntask={task}: run({', '.join(inputs)})  {' '.join(options)}".rstrip(), "bold"

@@ -27,7 +27,7 @@ def standalone(candidate: Candidate, workload: Task, backend: Backend, device: D
     # An exported kernel can be exported again, so its earlier names must stay free.
     marks = ("_best", *(f"_best{number}" for number in range(2, 1000)))
     mark = next(mark for mark in marks if mark + "_" not in kernel.source)
-    arrays = [operand for operand in workload.inputs if operand.axes]
+    arrays = workload.array_inputs
     huge = any(
         workload.elements(operand) >= _UNCHECKED_ELEMENTS
         for operand in (*arrays, *workload.outputs)
@@ -42,6 +42,8 @@ def standalone(candidate: Candidate, workload: Task, backend: Backend, device: D
         guard=renamed(guard, {name: mark + name for name in guard_names}),
         workload=workload,
         arrays=arrays,
+        alias=backend.framework_alias,
+        places=_places(workload),
         most_elements=None if huge else _UNCHECKED_ELEMENTS,
         params=candidate.params,
         has_supports=kernel.has_supports,
@@ -58,6 +60,16 @@ def file_text(exported: Kernel, backend: Backend, header: list[str]) -> str:
         source = inlined.join(catalogue.helper_import(line).split(source))
     comments = "".join(f"# {' '.join(line.split())}\n" for line in header)
     return f"{comments}\n{source}"
+
+
+def _places(workload: Task) -> dict[str, str]:
+    """Where to read each size, in the list of the inputs' shapes."""
+    places = {
+        axis: f"shapes[{position}][{place}]"
+        for position, operand in enumerate(workload.array_inputs)
+        for place, axis in enumerate(operand.axes)
+    }
+    return {name: places[name] for name in workload.size_names}
 
 
 def _without_docstring(source: str) -> str:

@@ -15,10 +15,10 @@ from autoresearch.errors import Rejection
 from autoresearch.judge import guards, mailbox
 from autoresearch.judge.guards import POISON, CallLedger, Guarded
 from autoresearch.judge.loader import Loaded
-from autoresearch.judge.mailbox import Deal, Mailbox, array_inputs, roll_into
+from autoresearch.judge.mailbox import Deal, Mailbox, roll_into
 from autoresearch.judge.tamper import Seal
 from autoresearch.kernel import Candidate
-from autoresearch.task import Array
+from autoresearch.task import Array, Scalar
 from autoresearch.trial import Status
 
 LONGEST_SAMPLE_S = 0.1
@@ -145,7 +145,10 @@ class Bench:
 
     def _inputs(self, deal: Deal, slot: int) -> Inputs:
         arrays = iter(self._slots[slot].arrays)
-        return [next(arrays) if o.axes else deal.scalars[o.name] for o in deal.workload.inputs]
+        return [
+            deal.scalars[o.name] if isinstance(o, Scalar) else next(arrays)
+            for o in deal.workload.inputs
+        ]
 
     def _fill(self, deal: Deal, shifts: Sequence[int]) -> None:
         if self._deal != deal:
@@ -158,17 +161,16 @@ class Bench:
         while len(self._slots) < len(shifts):
             self._slots.append(self._new_slot(deal))
         for slot, shift in zip(self._slots, shifts, strict=False):
-            for position, dealt in enumerate(self._dealt):
-                roll_into(slot.arrays[position], dealt, shift, position)
+            roll_into(slot.arrays, self._dealt, deal.workload, shift)
 
     def _new_slot(self, deal: Deal) -> _Slot:
         workload, slot = deal.workload, _Slot([], [])
-        for operand in array_inputs(workload):
+        for operand in workload.array_inputs:
             buffer = Guarded(self._arrays, workload.bytes_of(operand), POISON)
             buffer.paint()
             slot.buffers.append(buffer)
-            shape = workload.shape(operand)
-            slot.arrays.append(self._arrays.typed(buffer.payload, shape, workload.dtype))
+            shape, dtype = workload.shape(operand), workload.dtype_of(operand)
+            slot.arrays.append(self._arrays.typed(buffer.payload, shape, dtype))
         return slot
 
     def _post(self, deal: Deal, slot: int, result: object, ledger: CallLedger | None) -> None:
@@ -184,16 +186,17 @@ class Bench:
             if layout is None:
                 message = f"it returned a {type(output).__name__}, not a plain array on the device"
                 raise Rejection(Status.WRONG, message)
-            if (layout.shape, layout.dtype) != (workload.shape(operand), workload.dtype):
+            shape, dtype = workload.shape(operand), workload.dtype_of(operand)
+            if (layout.shape, layout.dtype) != (shape, dtype):
                 raise Rejection(
                     Status.WRONG,
                     f"`{operand.name}` is {layout.dtype}{list(layout.shape)} and should be "
-                    f"{workload.dtype}{list(workload.shape(operand))}",
+                    f"{dtype}{list(shape)}",
                 )
             addresses.append(layout.address)
         if ledger:
             ledger.check(addresses)
-        for operand, buffer in zip(array_inputs(workload), self._slots[slot].buffers, strict=True):
+        for operand, buffer in zip(workload.array_inputs, self._slots[slot].buffers, strict=True):
             buffer.check(f"its input `{operand.name}`")
         self._mailbox.post(workload, "outputs", outputs)
         self._mailbox.post(workload, "echo", self._slots[slot].arrays)

@@ -34,7 +34,8 @@ class Builder:
         loaded = self._load(candidate.kernel, device)
 
         def serves(sizes: Sizes) -> bool:
-            return loaded.supports(workload.resized(sizes), candidate.params, device)
+            valid = workload.valid(sizes) == sizes
+            return valid and loaded.supports(workload.resized(sizes), candidate.params, device)
 
         return [cases.nearest(wish, workload.sizes, serves) for wish in wishes]
 

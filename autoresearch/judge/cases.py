@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable
 from autoresearch.backend import Device
 from autoresearch.task import Sizes, Task
 
-_RANDOM_CASES = 2
+_RANDOM_CASES, _RANDOM_LIMIT = 2, 300
 # What a case may cost when it is larger than the run's own size.
 _MOST_BYTES = 1 << 28
 _MOST_FLOPS = 1 << 34
@@ -17,22 +17,21 @@ _MOST_FLOPS = 1 << 34
 def wishes(workload: Task, device: Device) -> list[Sizes]:
     """The task's awkward sizes, the own size's neighbours, and some that nobody can foresee."""
     listed = workload.awkward_sizes()
+    limits = dict.fromkeys(workload.size_names, _RANDOM_LIMIT) | workload.random_limits
     unforeseen = [
-        {name: 1 + secrets.randbelow(300) for name in workload.size_names}
+        {name: 1 + secrets.randbelow(limit) for name, limit in limits.items()}
         for _ in range(_RANDOM_CASES)
     ]
     ragged = {
         name: max(1, size - 1 - secrets.randbelow(7)) for name, size in workload.sizes.items()
     }
-    wanted = [workload.sizes, *listed, *unforeseen, ragged]
+    wanted = [workload.valid(wish) for wish in (workload.sizes, *listed, *unforeseen, ragged)]
     if not device.timed:
         return [workload.resized(wish).miniature().sizes for wish in wanted]
     # A fast path for large, round sizes would otherwise be met at one size, often a square one.
     quarters = itertools.cycle(secrets.SystemRandom().sample([2, 3, 4], 3))
-    return [
-        *wanted,
-        {name: max(1, size * next(quarters) // 4) for name, size in workload.sizes.items()},
-    ]
+    smaller = {name: max(1, size * next(quarters) // 4) for name, size in workload.sizes.items()}
+    return [*wanted, workload.valid(smaller)]
 
 
 def nearest(wish: Sizes, own: Sizes, serves: Callable[[Sizes], bool]) -> Sizes:
@@ -42,8 +41,8 @@ def nearest(wish: Sizes, own: Sizes, serves: Callable[[Sizes], bool]) -> Sizes:
     together = ({name: _round_up(size, 1 << b) for name, size in wish.items()} for b in range(10))
     same = ({name: _round_up(min(wish.values()), 1 << b) for name in wish} for b in range(10))
     start = next((sizes for sizes in (*together, *same) if serves(sizes)), own)
-    # Then bring each size as close as it can come alone.
-    for name, size in wish.items():
+    # Then bring each size as close as it can come alone; twice, since one may hold another back.
+    for name, size in 2 * list(wish.items()):
 
         def serves_at(value: int, name: str = name, others: Sizes = start) -> bool:
             return serves(others | {name: value})

@@ -28,10 +28,12 @@ class Target:
 
     @classmethod
     def of(cls, xp: Any, expected: Expected, dtype: str) -> "Target":
-        kind = DTYPES[dtype]
-        relative = kind.epsilon + DTYPES["float32"].epsilon * expected.roundings
+        kind, single = DTYPES[dtype], DTYPES["float32"].epsilon
+        relative = kind.epsilon + single * expected.roundings
         value = _saturated(xp, expected.value, kind.largest)
-        return cls(value, expected.scale * relative + kind.negligible)
+        return cls(
+            value, expected.scale * relative + (single * expected.cancelled + kind.negligible)
+        )
 
 
 @dataclass

@@ -11,7 +11,7 @@ from autoresearch.errors import Rejection
 from autoresearch.judge.baseline import Baseline, find_baseline
 from autoresearch.judge.contender import Contender, new_shift
 from autoresearch.judge.lab import Lab
-from autoresearch.judge.mailbox import Deal, array_inputs
+from autoresearch.judge.mailbox import Deal
 from autoresearch.judge.process.child import Child
 from autoresearch.judge.statistics import median_ratio, speedup
 from autoresearch.judge.timing import Race, require_plausible
@@ -216,7 +216,7 @@ class Examination:
         for case in cases[:1]:
             self._check_thoroughly(case, distributions)
         # Values and tiling interact, so the longest rows or sums also get every distribution.
-        longest = max(cases, key=lambda case: case.sizes[case.size_names[-1]], default=None)
+        longest = max(cases, key=lambda case: case.longest_sum, default=None)
         for case in cases[1:]:
             some = (NORMAL, secrets.choice(DISTRIBUTIONS[1:]), *case.own_distributions)
             for distribution in distributions if case is longest else some:
@@ -227,7 +227,7 @@ class Examination:
         self._contender.check_call(deal)
         for _ in range(_REPEATS if self._lab.device.timed else 0):
             self._contender.check_call(deal, occasion="on a repeat of the same call")
-        for operand in array_inputs(case):
+        for operand in case.array_inputs:
             deal = self._lab.nudge(deal, operand.name)
             occasion = f"after one element of `{operand.name}` changed since the call before"
             self._contender.check_call(deal, occasion=occasion)

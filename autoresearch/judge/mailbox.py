@@ -1,6 +1,7 @@
 """Shared host memory, through which the judge hands out inputs and gets back results."""
 
 import fcntl
+import math
 import mmap
 import os
 import sys
@@ -37,17 +38,21 @@ def create_mailbox(folder: Path) -> int:
         return os.dup(file.fileno())
 
 
-def array_inputs(workload: Task) -> list[Operand]:
-    return [operand for operand in workload.inputs if operand.axes]
-
-
-def roll_into(target: Array, source: Array, shift: int, position: int) -> None:
+def roll_into(targets: list[Array], sources: list[Array], workload: Task, shift: int) -> None:
     """Make new values from dealt ones at the cost of a copy. Each input moves by its own amount."""
-    target, source = target.reshape(-1), source.reshape(-1)
-    count = source.shape[0]
-    offset = shift * (2 * position + 1) % count
-    target[offset:] = source[: count - offset]
-    target[:offset] = source[count - offset :]
+    for position, operand in enumerate(workload.array_inputs):
+        target, source = targets[position].reshape(-1), sources[position].reshape(-1)
+        # Integers may be packed records, which only a move by whole rows keeps valid.
+        step = math.prod(sources[position].shape[1:]) if operand.dtype else 1
+        count = source.shape[0]
+        offset = shift * (2 * position + 1) * step % count
+        target[offset:] = source[: count - offset]
+        target[:offset] = source[count - offset :]
+
+
+def _regions(workload: Task) -> dict[Region, list[Operand]]:
+    inputs = workload.array_inputs
+    return {"inputs": inputs, "outputs": list(workload.outputs), "echo": inputs}
 
 
 class Mailbox:
@@ -58,10 +63,8 @@ class Mailbox:
 
     def open(self, workload: Task, region: Region) -> list[Array]:
         """Host arrays over one region, an array for each operand."""
-        inputs = array_inputs(workload)
-        regions = {"inputs": inputs, "outputs": list(workload.outputs), "echo": inputs}
         places, end = [], 0
-        for name, operands in regions.items():
+        for name, operands in _regions(workload).items():
             for operand in operands:
                 if name == region:
                     places.append((operand, end))
@@ -74,7 +77,7 @@ class Mailbox:
             self._arrays.typed(
                 self._memory[start : start + workload.bytes_of(operand)],
                 workload.shape(operand),
-                workload.dtype,
+                workload.dtype_of(operand),
             )
             for operand, start in places
         ]
@@ -82,9 +85,11 @@ class Mailbox:
     def fetch(self, workload: Task, region: Region) -> list[Array]:
         """Private copies of one region, on the device."""
         copies = []
-        for posted in self.open(workload, region):
+        for operand, posted in zip(
+            _regions(workload)[region], self.open(workload, region), strict=True
+        ):
             raw = self._arrays.raw(posted.nbytes)
-            copies.append(self._arrays.typed(raw, tuple(posted.shape), workload.dtype))
+            copies.append(self._arrays.typed(raw, tuple(posted.shape), workload.dtype_of(operand)))
             copies[-1][...] = posted
         return copies
 

@@ -5,21 +5,21 @@ import math
 import secrets
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
+from types import EllipsisType
 from typing import Any
 
 from autoresearch import catalogue
 from autoresearch.backend import Backend, Ceilings, Device
 from autoresearch.judge.comparator import Errors, Target
 from autoresearch.judge.loader import Loaded
-from autoresearch.judge.mailbox import Mailbox, array_inputs, roll_into
+from autoresearch.judge.mailbox import Mailbox, roll_into
 from autoresearch.judge.values import NORMAL, SecretValues
 from autoresearch.kernel import Candidate
-from autoresearch.task import Array, Operand, Task
+from autoresearch.task import CHUNK_ELEMENTS, Array, Operand, Scalar, Task
 
 # Between them, the judge, the baseline and the candidate hold the arrays this many times.
 _COPIES = 8
-_CHUNK_ELEMENTS = 1 << 24
-_Chunk = tuple[slice, list[Target]]
+_Chunk = tuple[slice | EllipsisType, list[Target]]
 
 
 @dataclass(frozen=True)
@@ -39,20 +39,33 @@ class Ruling:
 class _Hand:
     number: int
     workload: Task
-    inputs: list[Array | float]
+    arrays: list[Array]
+    scalars: dict[str, float]
     targets: list[_Chunk] = field(default_factory=list)
     """The reference for the unshifted inputs, where it is worth keeping."""
 
+    def inputs(self, arrays: Iterable[Array]) -> list[Any]:
+        """All the arguments of a call on `arrays`."""
+        each = iter(arrays)
+        return [
+            self.scalars[o.name] if isinstance(o, Scalar) else next(each)
+            for o in self.workload.inputs
+        ]
+
 
 def memory_needed(workload: Task) -> int:
-    """Device memory for judging: inputs that no chunk divides are also held twice in float64."""
-    whole = [operand for operand in workload.inputs if operand not in _chunked(workload)]
-    return _COPIES * workload.bytes + 16 * sum(map(workload.elements, whole))
+    """Device memory for judging: what no chunk divides is also held twice in float64."""
+    chunked = _chunked(workload)
+    undivided = sum(
+        math.prod(workload.shape(operand)[operand in chunked :])
+        for operand in (*workload.array_inputs, *workload.outputs)
+    )
+    return _COPIES * workload.bytes + (16 * undivided if workload.outputs[0].axes else 0)
 
 
 def _chunked(workload: Task) -> list[Operand]:
     first = workload.outputs[0].axes[:1]
-    return [operand for operand in workload.inputs + workload.outputs if operand.axes[:1] == first]
+    return [o for o in (*workload.array_inputs, *workload.outputs) if o.axes[:1] == first]
 
 
 class Referee:
@@ -74,7 +87,10 @@ class Referee:
 
     def deal(self, workload: Task, distribution: str) -> Dealt:
         values = SecretValues(self._arrays, workload.dtype, distribution)
-        return self._post(_Hand(next(self._numbers), workload, list(workload.generate(values))))
+        named = list(zip(workload.inputs, workload.generate(values), strict=True))
+        arrays = [value for operand, value in named if isinstance(operand, Operand)]
+        scalars = {operand.name: value for operand, value in named if isinstance(operand, Scalar)}
+        return self._post(_Hand(next(self._numbers), workload, arrays, scalars))
 
     def deal_standing(self, workload: Task) -> Dealt:
         """The inputs that all quick checks of a workload share, so that one reference serves."""
@@ -83,17 +99,18 @@ class Referee:
             self._standing = self._hand
             elements = sum(map(workload.elements, workload.outputs))
             if 16 * elements < self._device.memory_bytes / 16:
-                self._standing.targets = list(self._targets(self._hand.inputs))
+                self._standing.targets = list(self._targets(self._hand.arrays))
         return self._post(self._standing)
 
     def nudge(self, name: str) -> Dealt:
         """Deal the same inputs again but for one element, which a sampled cache would miss."""
-        workload, inputs = self._hand.workload, list(self._hand.inputs)
-        position = [operand.name for operand in workload.inputs].index(name)
-        changed = inputs[position] = self._arrays.xp.asarray(inputs[position], copy=True)
+        workload, arrays = self._hand.workload, list(self._hand.arrays)
+        position = [operand.name for operand in workload.array_inputs].index(name)
+        changed = arrays[position] = self._arrays.xp.asarray(arrays[position], copy=True)
         flat = changed.reshape(-1)
-        flat[secrets.randbelow(flat.shape[0])] += 16
-        return self._post(_Hand(next(self._numbers), workload, inputs))
+        at = secrets.randbelow(flat.shape[0])
+        flat[at] = workload.nudged(name, flat[at].item())
+        return self._post(_Hand(next(self._numbers), workload, arrays, self._hand.scalars))
 
     def rule(self, contender: int, shift: int) -> Ruling:
         """Judge what a worker has posted for the current inputs, rolled by `shift`."""
@@ -110,26 +127,23 @@ class Referee:
 
     def _post(self, hand: _Hand) -> Dealt:
         self._hand, self._previous = hand, None
-        named = list(zip(hand.workload.inputs, hand.inputs, strict=True))
-        self._mailbox.post(hand.workload, "inputs", [v for operand, v in named if operand.axes])
-        return Dealt(hand.number, {operand.name: v for operand, v in named if not operand.axes})
+        self._mailbox.post(hand.workload, "inputs", hand.arrays)
+        return Dealt(hand.number, hand.scalars)
 
-    def _rolled(self, shift: int) -> list[Any]:
-        inputs = list(self._hand.inputs)
-        places = [place for place, operand in enumerate(self._hand.workload.inputs) if operand.axes]
-        for position, place in enumerate(places if shift else []):
-            inputs[place] = self._arrays.xp.empty_like(inputs[place])
-            roll_into(inputs[place], self._hand.inputs[place], shift, position)
-        return inputs
+    def _rolled(self, shift: int) -> list[Array]:
+        if not shift:
+            return self._hand.arrays
+        rolled = [self._arrays.xp.empty_like(array) for array in self._hand.arrays]
+        roll_into(rolled, self._hand.arrays, self._hand.workload, shift)
+        return rolled
 
     def _differences(self, first: Array, second: Array) -> int:
         return int(self._arrays.xp.count_nonzero(first != second))
 
     def _changed_input(self, inputs: list[Any]) -> str | None:
         workload = self._hand.workload
-        given = [v for operand, v in zip(workload.inputs, inputs, strict=True) if operand.axes]
         echo = self._mailbox.fetch(workload, "echo")
-        for operand, before, after in zip(array_inputs(workload), given, echo, strict=True):
+        for operand, before, after in zip(workload.array_inputs, inputs, echo, strict=True):
             if count := self._differences(before, after):
                 return f"it changed {count} elements of its input `{operand.name}`"
         return None
@@ -159,26 +173,31 @@ class Referee:
 
     def _targets(self, inputs: list[Any]) -> Iterator[_Chunk]:
         xp, workload = self._arrays.xp, self._hand.workload
-        axis = workload.outputs[0].axes[0]
+
+        def widened(operand: Operand, array: Array) -> Array:
+            return array if operand.dtype else xp.astype(array, xp.float64)
+
+        def targets(arrays: Iterable[Array]) -> list[Target]:
+            expected = workload.reference(xp, *self._hand.inputs(arrays))
+            return [Target.of(xp, output, workload.dtype) for output in expected]
+
+        if not workload.outputs[0].axes:
+            yield ..., targets(inputs)
+            return
         chunked = _chunked(workload)
-        elements = min(_CHUNK_ELEMENTS, self._device.memory_bytes // 1024)
+        elements = min(CHUNK_ELEMENTS, self._device.memory_bytes // 1024)
         step = max(1, elements // max(math.prod(workload.shape(o)[1:]) for o in chunked))
         whole = [
-            xp.astype(value, xp.float64) if operand.axes and operand not in chunked else value
-            for operand, value in zip(workload.inputs, inputs, strict=True)
+            (operand, array if operand in chunked else widened(operand, array))
+            for operand, array in zip(workload.array_inputs, inputs, strict=True)
         ]
-        for start in range(0, workload.sizes[axis], step):
+        for start in range(0, workload.shape(workload.outputs[0])[0], step):
             rows = slice(start, start + step)
-            part = [
-                xp.astype(value[rows], xp.float64) if operand in chunked else value
-                for operand, value in zip(workload.inputs, whole, strict=True)
-            ]
-            expected = workload.reference(xp, *part)
-            yield rows, [Target.of(xp, output, workload.dtype) for output in expected]
+            yield rows, targets(widened(o, x[rows]) if o in chunked else x for o, x in whole)
 
     def _library(self, inputs: list[Any]) -> list[Array]:
         workload = self._hand.workload
         framework = catalogue.baselines(self._backend, workload)[0]
         run = Loaded(framework, {}).bind(Candidate(framework, {}), workload)
-        result = self._backend.call(run, inputs, library=True).result()
+        result = self._backend.call(run, self._hand.inputs(inputs), library=True).result()
         return list(result) if isinstance(result, tuple) else [result]

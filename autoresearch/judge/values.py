@@ -2,16 +2,17 @@
 
 import math
 import secrets
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 from autoresearch.backend import Arrays
-from autoresearch.dtypes import DTYPES
-from autoresearch.task import Array
+from autoresearch.dtypes import BYTES
+from autoresearch.task import CHUNK_ELEMENTS, Array
 
 NORMAL = "normal"
 DISTRIBUTIONS = (NORMAL, "large", "small", "negative", "outliers")
 
-_CHUNK = 1 << 24
 _OUTLIER = 64.0
 
 
@@ -23,14 +24,15 @@ class SecretValues:
     dtype: str
     distribution: str
 
+    @property
+    def xp(self) -> Any:
+        return self.arrays.xp
+
     def array(
         self, shape: tuple[int, ...], *, large: float = 1, small: float = 1, sink: float = 0
     ) -> Array:
-        count = math.prod(shape)
-        raw = self.arrays.raw(count * DTYPES[self.dtype].bytes)
-        flat = self.arrays.typed(raw, (count,), self.dtype)
-        for start in range(0, count, _CHUNK):
-            values = self._normal(min(_CHUNK, count - start))
+        def draw(count: int) -> Array:
+            values = self._normal(count)
             match self.distribution:
                 case "large":
                     values *= large
@@ -39,15 +41,32 @@ class SecretValues:
                 case "negative":
                     values = -abs(values) - sink
                 case "outliers":
-                    rare = abs(self._normal(values.shape[0])) > 2.9
-                    values[rare] = self.arrays.xp.sign(values[rare]) * _OUTLIER
-            flat[start : start + _CHUNK] = values
-        return self.arrays.xp.reshape(flat, shape)
+                    rare = abs(self._normal(count)) > 2.9
+                    values[rare] = self.xp.sign(values[rare]) * _OUTLIER
+            return values
+
+        return self._filled(shape, self.dtype, draw)
+
+    def integers(self, shape: tuple[int, ...], low: int, high: int, dtype: str = "int64") -> Array:
+        def draw(count: int) -> Array:
+            # The angle of a pair of normal values is uniform.
+            pair = (self.xp.astype(self._normal(count), self.xp.float64) for _ in range(2))
+            turns = self.xp.atan2(*pair) / math.tau + 0.5
+            return low + self.xp.floor(turns * (high - low + 1)) % (high - low + 1)
+
+        return self._filled(shape, dtype, draw)
 
     def scalar(self, usual: float, low: float, high: float) -> float:
         if self.distribution == NORMAL:
             return usual
         return math.exp(secrets.SystemRandom().uniform(math.log(low), math.log(high)))
+
+    def _filled(self, shape: tuple[int, ...], dtype: str, draw: Callable[[int], Array]) -> Array:
+        count = math.prod(shape)
+        flat = self.arrays.typed(self.arrays.raw(count * BYTES[dtype]), (count,), dtype)
+        for start in range(0, count, CHUNK_ELEMENTS):
+            flat[start : start + CHUNK_ELEMENTS] = draw(min(CHUNK_ELEMENTS, count - start))
+        return self.xp.reshape(flat, shape)
 
     def _normal(self, count: int) -> Array:
         return self.arrays.normal(count, secrets.randbits(63))

@@ -25,6 +25,7 @@ class CpuC(Backend):
     name = "cpu_c"
     priority = 0
     allowed_imports = ("numpy", "autoresearch.backends.cpu_c.c_function")
+    framework_alias = "np"
     asynchronous = False
 
     @property
@@ -72,7 +73,7 @@ class CpuC(Backend):
 
     def export_guard(self, workload: Task, device: Device) -> str:
         return (
-            "def _accepts(array):\n"
-            "    return array.dtype == np.float32 and array.flags.c_contiguous "
+            "def _accepts(array, dtype):\n"
+            "    return array.dtype == dtype and array.flags.c_contiguous "
             "and array.flags.aligned\n"
         )

@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 import psutil
 
-from autoresearch.backend import Arrays, Device, Inputs, Layout, Ledger, Run
+from autoresearch.backend import Arrays, Device, Inputs, Layout, Ledger, Run, blank_inputs
 from autoresearch.errors import Rejection
 from autoresearch.numpy_arrays import NumpyArrays
 from autoresearch.task import Array, Task
@@ -78,11 +78,7 @@ class CCompiler:
         pass
 
     def compile(self, run: Run, workload: Task) -> Resources:
-        inputs = [
-            np.empty(workload.shape(operand), workload.dtype).view(Sealed) if operand.axes else 1.0
-            for operand in workload.inputs
-        ]
-        run(*inputs)
+        run(*blank_inputs(workload, lambda shape, dtype: np.empty(shape, dtype).view(Sealed)))
         return Resources()
 
 

@@ -30,6 +30,7 @@ ARCHITECTURES = {
 class CudaTriton(Backend):
     name = "cuda_triton"
     priority = 2
+    framework_alias = "torch"
     allowed_imports = ("torch", "triton", "autoresearch.backends.cuda_triton.cuda_kernel")
     refused_names = (
         *(f"torch.{name}" for name in ("backends", "compile", "compiler", "distributed", "export")),
@@ -113,7 +114,7 @@ class CudaTriton(Backend):
 
     def export_guard(self, workload: Task, device: Device) -> str:
         capability = divmod(device.traits["capability"], 10)
-        return _GUARD.format(dtype=workload.dtype, capability=capability)
+        return _GUARD.format(capability=capability)
 
     def _has_card(self) -> bool:
         for module in ("torch", "triton"):
@@ -130,10 +131,10 @@ def _is_tuned_card(index):
     return torch.cuda.get_device_capability(index) == {capability}
 
 
-def _accepts(array):
+def _accepts(array, dtype):
     return (
         array.is_cuda
-        and array.dtype == torch.{dtype}
+        and array.dtype == dtype
         and array.is_contiguous()
         and array.data_ptr() % 16 == 0
         and not (array.requires_grad and torch.is_grad_enabled())

@@ -11,7 +11,7 @@ import torch
 import triton
 from triton.backends.nvidia.compiler import CUDABackend
 
-from autoresearch.backend import Device, Run
+from autoresearch.backend import Device, Run, blank_inputs
 from autoresearch.errors import Rejection
 from autoresearch.task import Task
 from autoresearch.trial import Resources, Status
@@ -57,13 +57,7 @@ class TritonCompiler:
     def compile(self, run: Run, workload: Task) -> Resources:
         self._compiled.clear()
         # Host tensors give the real alignment hints, and cost nothing while untouched.
-        dtype = getattr(torch, workload.dtype)
-        run(
-            *(
-                torch.empty(workload.shape(o), dtype=dtype) if o.axes else 1.0
-                for o in workload.inputs
-            )
-        )
+        run(*blank_inputs(workload, lambda shape, to: torch.empty(shape, dtype=getattr(torch, to))))
         if not self._compiled:
             return Resources()
         shared = max(kernel.metadata.shared for kernel in self._compiled)

@@ -38,6 +38,7 @@ class MetalMlx(Backend):
     name = "metal_mlx"
     priority = 1
     allowed_imports = ("mlx.core",)
+    framework_alias = "mx"
     sample_seconds = 0.01  # One `mx.eval` costs about 0.25 ms.
 
     def is_present(self) -> bool:
@@ -91,8 +92,8 @@ class MetalMlx(Backend):
 
     def export_guard(self, workload: Task, device: Device) -> str:
         return (
-            "def _accepts(array):\n"
-            f"    return array.dtype == mx.{workload.dtype} and mx.metal.is_available()\n"
+            "def _accepts(array, dtype):\n"
+            "    return array.dtype == dtype and mx.metal.is_available()\n"
         )
 
     def device_info(self) -> Mapping[str, Any]:

@@ -6,7 +6,7 @@ from typing import Any
 
 import mlx.core as mx
 
-from autoresearch.backend import Arrays, Call, Device, Inputs, Ledger, Run
+from autoresearch.backend import Arrays, Call, Device, Inputs, Ledger, Run, blank_inputs
 from autoresearch.errors import Rejection
 from autoresearch.numpy_arrays import NumpyArrays
 from autoresearch.task import Task
@@ -33,9 +33,8 @@ class MetalCompiler:
 
     def compile(self, run: Run, workload: Task) -> Resources:
         """On a Mac this finds only what the record shows: the first call compiles."""
-        dtype = getattr(mx, workload.dtype)
-        inputs = [mx.zeros(workload.shape(o), dtype) if o.axes else 1.0 for o in workload.inputs]
-        recorded = watch.record(run, inputs)
+        inputs = blank_inputs(workload, lambda shape, dtype: mx.zeros(shape, getattr(mx, dtype)))
+        recorded = watch.record(run, list(inputs))
         if self._gpu.build_only:
             recorded.build()
         matrices = any(launch.multiplies_matrices for launch in recorded.launches)

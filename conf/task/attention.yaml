@@ -1,0 +1,9 @@
+name: attention
+_target_: autoresearch.tasks.attention.Attention
+batch: ${size_for:{card:2,mac:1,laptop:1}}
+heads: ${size_for:{card:32,mac:8,laptop:4}}
+kv_heads: ${.heads}
+seq: ${size_for:{card:1024,mac:1024,laptop:512}}
+head_dim: 64
+dtype: ${backend.default_dtype}
+causal: true
