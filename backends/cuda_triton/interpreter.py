@@ -1,5 +1,6 @@
 """Verifies without a card, in Triton's interpreter, mended where it differs from one."""
 
+import sys
 from collections.abc import Mapping, Sequence
 from types import SimpleNamespace
 from typing import Any
@@ -9,7 +10,7 @@ import numpy as np
 import torch
 import triton.language as tl
 from torch.utils._python_dispatch import _disable_current_modes
-from triton.language.extra import libdevice
+from triton.language.extra import cuda, libdevice
 from triton.language.extra.cuda import libdevice as cuda_libdevice
 from triton.runtime import interpreter
 
@@ -39,6 +40,7 @@ class InterpreterRuntime:
         _mend_loop_bounds()
         _imitate_tf32()
         _imitate_libdevice()
+        _ignore_overlap()
         launch = interpreter.GridExecutor.__call__
 
         def counted(*args: Any, **keywords: Any) -> None:
@@ -117,6 +119,12 @@ def _imitate_tf32() -> None:
         return dot(builder, a, b, sum_, precision, *rest)
 
     interpreter.InterpreterBuilder.create_dot = imitated
+
+
+def _ignore_overlap() -> None:
+    """Launches never overlap here, so there is nothing for a dependent one to wait for."""
+    for module in (cuda, sys.modules[cuda.__name__]):  # Triton loads it twice.
+        vars(module).update(gdc_wait=lambda: None, gdc_launch_dependents=lambda: None)
 
 
 def _imitate_libdevice() -> None:

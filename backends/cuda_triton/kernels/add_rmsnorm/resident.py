@@ -1,0 +1,57 @@
+"""A sum and its RMS normalisation, with whole rows in registers: memory is passed over once.
+
+Short rows go several to a program, so that each program still moves enough bytes. A row's length
+comes as a count of vectors, which lets the compiler prove that its loads are aligned.
+"""
+
+import math
+
+import torch
+import triton
+import triton.language as tl
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
+
+SPACE = {
+    "elements": [4096, 2048, 8192, 1024],
+    "per_thread": [16, 32, 8, 64],
+    "evict": ["", "evict_first"],
+    "overlap": [False, True],
+}
+
+
+def supports(case, params):
+    return case.cols <= 32768 and (case.device.capability >= 90 or not params["overlap"])
+
+
+@triton.jit
+def add_rmsnorm(
+    x, residual, weight, y, total, eps, rows, vectors,
+    VECTOR: tl.constexpr, ROWS: tl.constexpr, COLS: tl.constexpr, EVICT: tl.constexpr,
+    launch_pdl: tl.constexpr,
+):  # fmt: skip
+    if launch_pdl:
+        gdc_wait()
+        gdc_launch_dependents()
+    cols = vectors * VECTOR
+    row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
+    col = tl.arange(0, COLS)[None, :]
+    offsets, inside = row * cols + col, (row < rows) & (col < cols)
+    values = tl.load(x + offsets, inside, 0.0, eviction_policy=EVICT).to(tl.float32)
+    values += tl.load(residual + offsets, inside, 0.0, eviction_policy=EVICT).to(tl.float32)
+    weights = tl.load(weight + col, col < cols)
+    tl.store(total + offsets, values.to(total.dtype.element_ty), inside)
+    scale = tl.rsqrt(tl.sum(values * values, 1, keep_dims=True) / cols + eps)
+    tl.store(y + offsets, (values * scale * weights).to(y.dtype.element_ty), inside)
+
+
+def run(x, residual, weight, eps, *, elements, per_thread, evict, overlap):
+    rows, cols = x.shape
+    y, total = torch.empty_like(x), torch.empty_like(x)
+    width, vector = triton.next_power_of_2(cols), math.gcd(cols, 8)
+    height = min(max(1, elements // width), triton.next_power_of_2(rows))
+    warps = min(16, max(1, height * width // (32 * per_thread)))
+    add_rmsnorm[(triton.cdiv(rows, height),)](
+        x, residual, weight, y, total, eps, rows, cols // vector, vector, height, width, evict,
+        num_warps=warps, launch_pdl=overlap,
+    )  # fmt: skip
+    return y, total
