@@ -198,6 +198,8 @@ class Backend(ABC):
     """Whether a call returns before its work ends, so that it has a launch cost of its own."""
     sample_seconds: ClassVar[float] = 0.0
     """Where starting the device has a cost, the length of sample that hides it."""
+    copies: ClassVar[tuple[str, ...]] = ()
+    """Expressions that read an array `x` and write one like it. The fastest times a copy."""
 
     @property
     def folder(self) -> Path:

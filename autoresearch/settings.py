@@ -47,8 +47,13 @@ class Budget(_Group):
                 raise UsageError(f"budget.{name}={value} must be a plain number, null or {AUTO}")
         super().__post_init__()
 
-    def seconds(self, *, with_model: bool) -> float:
-        usual = 30 if with_model else 1.5
+    @property
+    def is_default(self) -> bool:
+        """Whether the user has left the amount of tuning to us."""
+        return self.minutes == AUTO and self.trials is None
+
+    def seconds(self, workloads: int, *, with_model: bool) -> float:
+        usual = workloads * (30 if with_model else 1.5)
         return 60 * (usual if self.minutes == AUTO else self.minutes or math.inf)
 
     @property

@@ -82,6 +82,25 @@ class Sustained:
 
 
 @dataclass(frozen=True)
+class Peer:
+    """A library other than the baseline, timed in turn with a kernel."""
+
+    name: str
+    time_us: float
+    speedup: Speedup
+
+
+@dataclass(frozen=True)
+class Copy:
+    """A copy of a workload's largest input, timed in turn with a kernel."""
+
+    time_us: float
+    bytes_per_s: float
+    share: float
+    """The kernel's bandwidth over the copy's."""
+
+
+@dataclass(frozen=True)
 class Measurement:
     """A kernel against the baseline, from samples that took no part in choosing it."""
 
@@ -95,6 +114,8 @@ class Measurement:
     launch_us: float | None = None
     baseline_launch_us: float | None = None
     sustained: Sustained | None = None
+    peers: list[Peer] = field(default_factory=list)
+    copy: Copy | None = None
 
 
 @dataclass(frozen=True)

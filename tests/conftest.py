@@ -10,6 +10,7 @@ from autoresearch.backends.metal_mlx.backend import MetalMlx
 from autoresearch.judge.examiner import Examiner
 from autoresearch.judge.lab import Lab
 
+from . import scripted_judge
 from .simulated_mac import SimulatedMac
 from .support import JUDGE
 
@@ -50,6 +51,16 @@ def pytest_collection_modifyitems(items):
         for name in met:
             if item.get_closest_marker(name) and not met[name]:
                 item.add_marker(pytest.mark.skip(reason=reasons[name]))
+
+
+@pytest.fixture
+def scripted_search(tmp_path, monkeypatch):
+    """`main` then searches in an empty folder, with a scripted judge."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("autoresearch.search.session.Lab", scripted_judge.Lab)
+    monkeypatch.setattr("autoresearch.search.session.Examiner", scripted_judge.Examiner)
+    monkeypatch.setattr("autoresearch.report.chart.progress_chart", lambda *_: b"")
+    monkeypatch.setattr("signal.signal", lambda *_: None)
 
 
 def examiner_of(backend):

@@ -8,7 +8,7 @@ from types import SimpleNamespace
 from autoresearch.backend import Ceilings, Device
 from autoresearch.errors import Rejection
 from autoresearch.judge.baseline import Baseline
-from autoresearch.trial import Findings, Measurement, Outcome, Resources, Speedup, Status
+from autoresearch.trial import Findings, Measurement, Outcome, Resources, Speedup, Status, Sustained
 
 
 def kernel(speed, *, fault=None, gains=(1,), design="plain"):
@@ -79,11 +79,13 @@ class Examiner:
         if "FAULT = 'full'" in candidate.kernel.source:
             raise Rejection(Status.WRONG, "the last row is missing")
         speed = speed_of(candidate)
-        measured = Measurement(100 / speed, "the library", 100, _interval(speed), 9, 0.5, 0.8)
-        yield SimpleNamespace(
-            against=lambda incumbent: duel(speed, incumbent),
-            measured=lambda sustained: Findings([], None, None, measurement=measured),
-        )
+
+        def measured(sustained):
+            figures = (100 / speed, "the library", 100, _interval(speed), 9, 0.5, 0.8)
+            load = Sustained(100 / speed, 100) if sustained else None
+            return Findings([], None, None, measurement=Measurement(*figures, sustained=load))
+
+        yield SimpleNamespace(against=lambda incumbent: duel(speed, incumbent), measured=measured)
 
 
 def duel(speed, incumbent):

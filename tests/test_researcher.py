@@ -15,7 +15,6 @@ from autoresearch.cli import config
 from autoresearch.cli.main import main
 from autoresearch.research import line, researcher
 from autoresearch.research.model import Model
-from autoresearch.search import session
 
 from . import scripted_judge
 from .model_server import ModelServer, Reply
@@ -32,12 +31,7 @@ FREE = ["llm.input_price=0", "llm.output_price=0"]
 
 
 @pytest.fixture(autouse=True)
-def scripted(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(session, "Lab", scripted_judge.Lab)
-    monkeypatch.setattr(session, "Examiner", scripted_judge.Examiner)
-    monkeypatch.setattr("autoresearch.report.chart.progress_chart", lambda *_: b"")
-    monkeypatch.setattr("signal.signal", lambda *_: None)
+def scripted(scripted_search, monkeypatch):
     monkeypatch.setattr(line, "_FIRST_PAUSE_S", 0.05)
     for name in [name for name in os.environ if "API_" in name or "AUTH_TOKEN" in name]:
         monkeypatch.delenv(name)

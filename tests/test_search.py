@@ -50,6 +50,7 @@ def test_the_folder_keeps_the_contract(run):
         "faster" if best["speedup_low"] > 1 else "slower" if best["speedup_high"] < 1 else "tie"
     )
     assert found["verdict"] == verdict
+    assert best["peers"] == []
     for trial in trials(run):
         assert trial["status"] == "ok"
         assert trial["bit_identical"] is True

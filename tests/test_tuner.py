@@ -1,3 +1,4 @@
+import collections
 import math
 import statistics
 
@@ -79,3 +80,17 @@ def test_a_huge_space_is_sampled():
     sample = configurations(huge, seed=0)
     assert sample[0] == huge.defaults
     assert 19_000 < len(sample) <= 20_001
+
+
+def test_a_hopeless_kernel_loses_its_first_trials_until_there_is_time_to_spare():
+    def outcome(candidate):
+        speed = {"good": 1, "near": 0.8, "slow": 0.1}.get(candidate.kernel.name)
+        return Outcome(Status.OK, speedup=speed) if speed else Outcome(Status.WRONG)
+
+    tuner = tuner_of([kernel(name, WIDE) for name in ("slow", "wrong", "near", "good")])
+    first = [candidate.kernel.name for candidate in drive(tuner, outcome, 15)]
+    assert not tuner.has_met_all
+    first += [candidate.kernel.name for candidate in drive(tuner, outcome, 1)]
+    assert tuner.has_met_all
+    assert collections.Counter(first) == {"slow": 2, "wrong": 2, "near": 6, "good": 6}
+    assert "slow" in [candidate.kernel.name for candidate in drive(tuner, outcome, 60)]

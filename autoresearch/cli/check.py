@@ -47,7 +47,7 @@ def _examine(kernel: Kernel, settings: config.Settings, display: Display) -> Fin
     workload, backend = settings.task, settings.backend
     catalogue.baselines(backend, workload)
     display.doing("starting the judge")
-    with Lab(backend, settings.judge, settings.search.compilers) as lab:
+    with Lab(backend, settings.judge, settings.search.compilers, [workload]) as lab:
         lab.admit(workload)
         if not lab.supported(kernel, workload, [kernel.defaults]):
             raise UsageError(f"{kernel.excuse(workload)}; check it at settings that it serves")

@@ -2,6 +2,7 @@
 
 import ast
 import importlib.util
+from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import median
 
@@ -33,6 +34,8 @@ class Baseline:
     floor_s: float
     """The time at the roofline."""
     libraries: list[LibraryTime]
+    others: tuple[Contender, ...] = ()
+    """The slower libraries. They stay loaded, since compiling one again takes seconds."""
 
     @property
     def name(self) -> str:
@@ -53,12 +56,15 @@ class Baseline:
         ]
 
 
-def find_baseline(lab: Lab, workload: Task) -> Baseline:
+def find_baseline(lab: Lab, workload: Task, earlier: Sequence[LibraryTime] = ()) -> Baseline:
+    """One that failed `earlier` is not tried again: that would end all workloads' libraries."""
     floor = lab.ceilings(workload.dtype).floor_seconds(workload)
     deal = lab.standing_deal(workload)
     verified: list[Contender] = []
-    absent: list[LibraryTime] = []
+    absent = [library for library in earlier if library.time_us is None]
     for kernel in catalogue.baselines(lab.backend, workload):
+        if any(library.name == kernel.name for library in absent):
+            continue
         if not _installed(kernel):
             absent.append(LibraryTime(kernel.name, None, "not installed"))
             continue
@@ -86,11 +92,12 @@ def find_baseline(lab: Lab, workload: Task) -> Baseline:
         LibraryTime(contender.candidate.kernel.name, median(seconds) * 1e6)
         for contender, seconds in zip(verified, times, strict=True)
     ]
-    for loser in verified[:best] + verified[best + 1 :]:
-        loser.unload()
+    losers = (*verified[:best], *verified[best + 1 :])
+    for loser in losers:
+        loser.disarm()
     seconds = median(times[best])
     # A library cannot cheat: if it passes the ceiling, the ceiling was measured too low.
-    return Baseline(verified[best], seconds * 1e6, min(floor, seconds), ranked + absent)
+    return Baseline(verified[best], seconds * 1e6, min(floor, seconds), ranked + absent, losers)
 
 
 def _installed(kernel: Kernel) -> bool:

@@ -114,6 +114,9 @@ class Bench:
         entry.batch = self._runtime.time(run, slots, entry.ledgers)
         return calls, allocated
 
+    def disarm(self, key: int) -> None:
+        self._entries[key].batch, self._entries[key].ledgers = None, []
+
     def stage(self, key: int, deal: Deal, shifts: list[int], repeats: int) -> None:
         """Put new values in each slot of the batch, and poison all that it allocates."""
         self._fill(deal, shifts)

@@ -65,6 +65,10 @@ class Contender:
             calls, self.call_bytes = self._ask(tuple[int, int], deal, "arm", most, memory)
         self.calls = max(1, min(most, calls))
 
+    def disarm(self) -> None:
+        """Free its batch's memory."""
+        self._request(NoneType, self._seconds, "disarm")
+
     def sample(
         self, deal: Deal, shifts: list[int], repeats: int = 1, *, sustained: bool = False
     ) -> tuple[float, float]:

@@ -12,6 +12,7 @@ from autoresearch.judge.baseline import Baseline, find_baseline
 from autoresearch.judge.contender import Contender, new_shift
 from autoresearch.judge.lab import Lab
 from autoresearch.judge.mailbox import Deal
+from autoresearch.judge.peers import race_peers
 from autoresearch.judge.process.child import Child
 from autoresearch.judge.statistics import median_ratio, speedup
 from autoresearch.judge.timing import Race, require_plausible
@@ -44,7 +45,8 @@ class Examiner:
         if known and known.contender.failed:
             self.lab.crew.retire(known.contender.worker)
         if known is None or not known.contender.worker.alive:
-            known = self._baselines[workload] = find_baseline(self.lab, workload)
+            earlier = known.libraries if known else []
+            known = self._baselines[workload] = find_baseline(self.lab, workload, earlier)
         return known
 
     def quick(
@@ -183,7 +185,10 @@ class Examination:
         return self._examiner.duel(self._contender, incumbent, self._lab.deal(self._workload))
 
     def measured(self, *, sustained: bool) -> Findings:
-        """The findings with figures from fresh samples, where there is a device to time."""
+        """The findings with figures from fresh samples, where there is a device to time.
+
+        A `sustained` measurement is a closing one, and also times the other libraries.
+        """
         if not self._lab.device.timed:
             return self.findings
         baseline = self._examiner.baseline(self._workload)
@@ -197,6 +202,7 @@ class Examination:
         launches = [
             contender.check_many_calls(deal, _LAUNCH_CALLS, _LAUNCH_S) * 1e6 for contender in pair
         ]
+        peers, copy = race_peers(self._lab, deal, pair[0], baseline) if sustained else ([], None)
         separate = self._lab.backend.asynchronous
         measurement = Measurement(
             time_us=seconds * 1e6,
@@ -209,6 +215,8 @@ class Examination:
             launch_us=launches[0] if separate else None,
             baseline_launch_us=launches[1] if separate else None,
             sustained=under_load,
+            peers=peers,
+            copy=copy,
         )
         return dataclasses.replace(self.findings, measurement=measurement)
 

@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from concurrent.futures import Future
 from types import NoneType
 from typing import Any, Self, TypeVar
@@ -30,15 +30,21 @@ _LEAST_FREE_DISK = 32 << 20
 
 class Lab:
     def __init__(
-        self, backend: Backend, settings: JudgeSettings, compilers: int | None = None
+        self,
+        backend: Backend,
+        settings: JudgeSettings,
+        compilers: int | None = None,
+        expected: Sequence[Task] = (),
     ) -> None:
+        """The libraries of the `expected` workloads are imported while all else starts."""
         self.backend = backend
         self.settings = settings
         self._ceilings: dict[str, Ceilings] = {}
         self._standing: Deal | None = None
         with contextlib.ExitStack() as undo:
             self._sleep_warnings = undo.enter_context(host.awake())
-            self.crew = Crew(backend, compilers or default_compilers(), settings.memory_gb)
+            compilers = compilers or default_compilers()
+            self.crew = Crew(backend, compilers, settings.memory_gb, expected)
             undo.callback(self.crew.close)
             self.device = self._judge(Device, "device")
             self.containment = self._working_containment()

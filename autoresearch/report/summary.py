@@ -7,6 +7,7 @@ from autoresearch import __version__
 from autoresearch.search.progress import Standing
 from autoresearch.search.session import Result
 from autoresearch.store.folder import FORMAT
+from autoresearch.trial import Speedup
 
 _FIGURES = ("time_us", "speedup", "speedup_low", "speedup_high")
 
@@ -38,6 +39,10 @@ def summarise(result: Result) -> dict[str, Any]:
     return summary | {"workloads": workloads} if len(workloads) > 1 else summary
 
 
+def _figures(time_us: float, speedup: Speedup) -> dict[str, Any]:
+    return dict(zip(_FIGURES, (time_us, speedup.ratio, speedup.low, speedup.high), strict=True))
+
+
 def _workload(standing: Standing, place: int) -> dict[str, Any]:
     workload, champion, found = standing.workload, standing.champion, standing.baseline
     baseline: dict[str, Any] = {"name": found and found.name, "time_us": found and found.time_us}
@@ -59,13 +64,17 @@ def _workload(standing: Standing, place: int) -> dict[str, Any]:
             "checked_at": champion.findings.cases,
         }
     if champion and (measured := champion.findings.measurement):
-        verdict, speedup, load = measured.speedup.verdict, measured.speedup, measured.sustained
-        figures = (measured.time_us, speedup.ratio, speedup.low, speedup.high)
-        best |= dict(zip(_FIGURES, figures, strict=True)) | {
+        verdict, load = measured.speedup.verdict, measured.sustained
+        best |= _figures(measured.time_us, measured.speedup) | {
             "samples": measured.samples,
             "roofline_share": measured.roofline_share,
             "launch_us": measured.launch_us,
             "sustained_time_us": load and load.time_us,
+            "peers": [
+                {"name": peer.name} | _figures(peer.time_us, peer.speedup)
+                for peer in measured.peers
+            ],
+            "copy": measured.copy and dataclasses.asdict(measured.copy),
         }
         baseline = {
             "name": measured.baseline,

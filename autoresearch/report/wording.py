@@ -94,6 +94,15 @@ def details(findings: Findings) -> list[tuple[str, str]]:
         if load := measured.sustained:
             pair = f"{duration(load.time_us)}; {rival} {duration(load.baseline_us)}"
             lines.append(("sustained", f"{pair} ({load.baseline_us / load.time_us:.3f}×)"))
+        if measured.peers:
+            others = (
+                f"{peer.name} {duration(peer.time_us)} ({peer.speedup.ratio:.3f}×)"
+                for peer in measured.peers
+            )
+            lines.append(("others", "; ".join(others)))
+        if copy := measured.copy:
+            rate = f"{copy.bytes_per_s / 1e9:.4g} GB/s"
+            lines.append(("bandwidth", f"{copy.share:.1%} of a same-size copy's {rate}"))
         if measured.launch_us and measured.baseline_launch_us:
             text = f"{duration(measured.launch_us)} from Python; {rival} "
             text += duration(measured.baseline_launch_us)

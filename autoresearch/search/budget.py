@@ -8,8 +8,11 @@ from autoresearch.store.folder import RunFolder
 
 
 class Meter:
-    def __init__(self, budget: Budget, folder: RunFolder, *, with_model: bool) -> None:
-        self._seconds = budget.seconds(with_model=with_model)
+    def __init__(
+        self, budget: Budget, folder: RunFolder, workloads: int, *, with_model: bool
+    ) -> None:
+        self.ends_at_plateau = budget.is_default and not with_model
+        self._seconds = budget.seconds(workloads, with_model=with_model)
         self._most_trials = budget.trials or math.inf
         self._trials = folder.trials.records
         # The closing verdict of a run is left out, so that opening it again costs no budget.

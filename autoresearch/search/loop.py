@@ -8,6 +8,7 @@ from autoresearch.store.folder import RunFolder
 
 # Changing workload costs a new reference, so each keeps the device for a while.
 _SLICE_S = 5.0
+_PLATEAU = "tuning has reached a plateau (give budget.minutes to go on past it)"
 
 
 class Author:
@@ -49,7 +50,8 @@ class Search:
 
     def run(self) -> Result:
         session, author = self._session, self._author
-        self._meter = Meter(session.plan.budget, session.folder, with_model=author.writing)
+        plan, folder = session.plan, session.folder
+        self._meter = Meter(plan.budget, folder, len(plan.workloads), with_model=author.writing)
         with session.opened(self._meter):
             try:
                 self._open()
@@ -94,8 +96,12 @@ class Search:
                     author.wait()
             else:
                 break
-        reason = self._ended() or author.ending or "nothing is left to try"
-        self._session.observer.note(f"{reason}: settling the winner")
+        observer = self._session.observer
+        levelled = [study for study in self._studies if study.plateau]
+        for study in levelled:
+            observer.note(f"{study.standing.workload.label}: {study.plateau}")
+        idle = _PLATEAU if levelled else "nothing is left to try"
+        observer.note(f"{self._ended() or author.ending or idle}: settling the winner")
         for study in self._studies:
             study.abandon_builds()
 

@@ -74,7 +74,7 @@ class Session:
         self.observer.doing("starting the judge")
         with (
             threadpoolctl.threadpool_limits(1),  # The tuner must not disturb a timing on the host.
-            Lab(plan.backend, plan.judge, plan.search.compilers) as self.lab,
+            Lab(plan.backend, plan.judge, plan.search.compilers, plan.workloads) as self.lab,
         ):
             for workload in plan.workloads:
                 self.lab.admit(workload)

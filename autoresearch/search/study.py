@@ -17,6 +17,7 @@ from autoresearch.search.budget import Meter
 from autoresearch.search.intake import vet
 from autoresearch.search.ladder import CLOSE, KEPT_TUNABLE, Ladder
 from autoresearch.search.leaders import Leaders
+from autoresearch.search.plateau import plateau
 from autoresearch.search.population import Member, Population
 from autoresearch.search.progress import Observer, Standing
 from autoresearch.search.tuner import Tuner, configurations
@@ -28,6 +29,8 @@ from autoresearch.trial import Resources, Trial, Verdict
 # Tuning goes on this many times as long as the last promotion took, before the next one.
 _TUNING_PER_PROMOTION = 6
 _FIRST_PROMOTION_S = 10.0
+# A search that ends at its plateau is usually over by then, and needs only its closing check.
+_FIRST_PROMOTION_IF_BRIEF_S = 40.0
 _CLOSING_ATTEMPTS = 3
 # The full check of a slower kernel takes long, and a model's first reply usually makes it moot.
 _WORTH_KEEPING_EARLY = 0.1
@@ -55,6 +58,8 @@ class Study:
         self.promotion_s = 0.0
         """What it took to judge the best so far, and so may take to judge the winner."""
         self.exhausted = False
+        self.plateau: str | None = None
+        """Why its tuning has ended early, if it has."""
         self.building: dict[Future[Resources], Candidate] = {}
         self.ladder: Ladder
         self.settled: collections.deque[Rewrite] = collections.deque()
@@ -65,7 +70,8 @@ class Study:
         self._observer = observer
         self._on_new_best = on_new_best
         self._leaders = Leaders(examiner, self.standing, folder, meter, self._record)
-        self._next_promotion = _FIRST_PROMOTION_S
+        brief = meter.ends_at_plateau
+        self._next_promotion = _FIRST_PROMOTION_IF_BRIEF_S if brief else _FIRST_PROMOTION_S
         self._may_promote = True
         self._final = False
         self._bar = max((member.speedup for member in self.population.fastest()), default=0.0)
@@ -73,7 +79,7 @@ class Study:
     def prepare(self, settings: SearchSettings, seed: int, *, rewriting: bool) -> list[str]:
         """Learn what each kernel serves, and what was tried. Returns why some cannot take part."""
         population = self.population
-        self._seed, self._rewriting = seed, rewriting
+        self._settings, self._seed, self._rewriting = settings, seed, rewriting
         self._tuner = Tuner(settings, None if self._lab.device.timed else settings.untimed_trials)
         self.ladder = Ladder(self._tuner, population, settings)
         excuses = [excuse for kernel in self._starts if (excuse := self._enter(kernel))]
@@ -136,6 +142,12 @@ class Study:
         """
         for member in self.ladder.finished(self._in_flight()):
             self._conclude(member)
+        if self._meter.ends_at_plateau and self._tuner.has_met_all and not self.ladder.climbing:
+            self.plateau = plateau(self.standing, self._settings.random_trials)
+        if self.plateau:
+            self.abandon_builds()
+            self.exhausted = True
+            return
         while len(self.building) < min(most, self._lab.crew.compilers + 2):
             candidate = self.ladder.ask(self._in_flight())
             if candidate is None and not self._rewriting:

@@ -19,7 +19,7 @@ class Receipt:
 
 
 def submit_kernel(session: Session, proposal: Proposal, source: str | None) -> Receipt:
-    meter = Meter(session.plan.budget, session.folder, with_model=True)
+    meter = Meter(session.plan.budget, session.folder, len(session.plan.workloads), with_model=True)
     with session.opened(meter):
         session.begin(rewriting=True)
         study = session.studies[0]

@@ -25,6 +25,10 @@ _LENGTH = 3.0
 """Changing this many parameters leaves a correlation of 1/e."""
 _NOISE = 0.01
 _FAILURES_BEFORE_GIVING_UP = 12
+# A kernel is hopeless if after so many trials its best has less than this share of the leader's.
+_HOPELESS = {2: 0.3, 3: 0.5, 4: 0.7}
+# The busiest kernel gets this many trials for each of one with no success yet, or no hope.
+_TURN_UNPROVEN, _TURN_HOPELESS = 4, 20
 
 
 def configurations(kernel: Kernel, seed: int, inherited: Params | None = None) -> list[Params]:
@@ -69,18 +73,27 @@ class Tuner:
         arm = self._arms.get(source_hash)
         return bool(arm and arm.is_open and arm.asked - arm.unfit < self._most)
 
+    @property
+    def has_met_all(self) -> bool:
+        """Whether every kernel has had its first trials, or enough of them to show no hope."""
+        lead = max((arm.best for arm in self._arms.values()), default=0.0)
+        return all(
+            arm.told >= self._settings.random_trials
+            or arm.is_hopeless(lead)
+            or (arm.told == arm.asked and not arm.is_open)
+            for arm in self._arms.values()
+        )
+
     def ask(self, among: Collection[str] | None = None) -> Candidate | None:
         """For any kernel, or one whose hash is `among` those. None when nothing is left to try."""
         hashes = self._arms if among is None else among
         arms = [arm for key, arm in self._arms.items() if key in hashes and self.is_open(key)]
         if not arms:
             return None
-        arm = min(arms, key=lambda arm: arm.asked)
         informed = [arm for arm in arms if arm.best > 0]
-        if arm.asked < self._settings.random_trials or not informed:
-            return arm.take(arm.untried[0])
-        # A kernel with no success yet has no model, and gets a turn now and then.
-        if arm.best == 0 and 4 * arm.asked < max(other.asked for other in arms):
+        blind = [arm for arm in arms if not informed or self._is_due_a_blind_trial(arm, arms)]
+        if blind:
+            arm = min(blind, key=lambda arm: arm.asked)
             return arm.take(arm.untried[0])
         hopes = [(*arm.most_hopeful(self._settings.exploration), arm) for arm in informed]
         _, index, arm = max(hopes, key=lambda hope: hope[0])
@@ -90,6 +103,14 @@ class Tuner:
         """Also takes trials that an earlier process asked for."""
         if arm := self._arms.get(source_hash):
             arm.record(params, outcome)
+
+    def _is_due_a_blind_trial(self, arm: "_Arm", arms: Sequence["_Arm"]) -> bool:
+        """It needs its first trials; and with no success it has no model, so turns now and then."""
+        new = arm.asked < self._settings.random_trials
+        busiest = max(other.asked for other in arms)
+        if arm.is_hopeless(max(other.best for other in arms)):
+            return (new or not arm.best) and _TURN_HOPELESS * arm.asked < busiest
+        return new or (not arm.best and _TURN_UNPROVEN * arm.asked < busiest)
 
 
 def _key(params: Params) -> str:
@@ -130,13 +151,20 @@ class _Arm:
         return int(self._taken.sum())
 
     @property
+    def told(self) -> int:
+        return self.asked - len(self._pending)
+
+    @property
     def untried(self) -> list[int]:
         return list(map(int, np.flatnonzero(~self._taken)[:_MOST_SCORED]))
 
     @property
     def is_open(self) -> bool:
-        hopeless = not self._works and len(self._failed) - self.unfit >= _FAILURES_BEFORE_GIVING_UP
-        return not hopeless and not self._taken.all()
+        broken = not self._works and len(self._failed) - self.unfit >= _FAILURES_BEFORE_GIVING_UP
+        return not broken and not self._taken.all()
+
+    def is_hopeless(self, lead: float) -> bool:
+        return self.best < lead * _HOPELESS.get(min(self.told - self.unfit, max(_HOPELESS)), 0)
 
     def take(self, index: int) -> Candidate:
         self._taken[index] = True

@@ -27,6 +27,7 @@ class CpuC(Backend):
     allowed_imports = ("numpy", "autoresearch.backends.cpu_c.c_function")
     framework_alias = "np"
     asynchronous = False
+    copies = ("x.copy()",)
 
     @property
     def helpers(self) -> Mapping[str, str]:

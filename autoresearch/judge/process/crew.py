@@ -7,7 +7,7 @@ import shutil
 import tempfile
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
@@ -15,14 +15,17 @@ from typing import TypeVar
 
 import psutil
 
+from autoresearch import catalogue
 from autoresearch.backend import Backend
 from autoresearch.errors import Rejection
 from autoresearch.judge.bench import Bench
 from autoresearch.judge.builder import Builder
+from autoresearch.judge.loader import Loaded
 from autoresearch.judge.mailbox import create_mailbox
 from autoresearch.judge.process.child import Child
 from autoresearch.judge.process.serve import Role
 from autoresearch.judge.referee import Referee
+from autoresearch.task import Task
 from autoresearch.trial import Status
 
 T = TypeVar("T")
@@ -53,8 +56,20 @@ def prune(cache: Path, most: int) -> None:
                     entry.unlink()
 
 
+def library_bench(backend: Backend, mailbox: int, expected: Sequence[Task]) -> Bench:
+    """A library's imports, a compiler's above all, take seconds that nobody need wait for."""
+    bench = Bench(backend, mailbox)
+    for workload in {workload.name: workload for workload in expected}.values():
+        for kernel in catalogue.baselines(backend, workload):
+            with contextlib.suppress(Exception):  # It is reported when its turn comes.
+                Loaded(kernel, {})
+    return bench
+
+
 class Crew:
-    def __init__(self, backend: Backend, compilers: int, memory_gb: float | None) -> None:
+    def __init__(
+        self, backend: Backend, compilers: int, memory_gb: float | None, expected: Sequence[Task]
+    ) -> None:
         self._backend = backend
         self._most_memory = int(memory_gb * 1e9 if memory_gb else psutil.virtual_memory().total / 2)
         self.scratch = Path(tempfile.mkdtemp(prefix="autoresearch-"))
@@ -68,7 +83,7 @@ class Crew:
         self._fenced = True
         self.compilers = compilers
         self.judge = self._trusted(partial(Referee, backend, self._mailbox))
-        self._library = self._new_library() if backend.is_present() else None
+        self._library = self._new_library(expected) if backend.is_present() else None
         self._spare = self._new_worker()
         self._idle: queue.SimpleQueue[Child] = queue.SimpleQueue()
         for _ in range(compilers):
@@ -144,8 +159,8 @@ class Crew:
             finally:
                 self._idle.put(child)
 
-    def _new_library(self) -> Child:
-        return self._trusted(partial(Bench, self._backend, self._mailbox))
+    def _new_library(self, expected: Sequence[Task] = ()) -> Child:
+        return self._trusted(partial(library_bench, self._backend, self._mailbox, expected))
 
     def _new_worker(self) -> Child:
         return self._contained(partial(Bench, self._backend, self._mailbox), (self._mailbox,), 0)
