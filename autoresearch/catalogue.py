@@ -25,8 +25,17 @@ def with_helpers_imported(source: str, backend: Backend) -> str:
     return source
 
 
+def with_parts(source: str, backend: Backend) -> str:
+    """Pastes in what the backend's own kernels share, so that each is whole from here on."""
+    for part in (backend.folder / "kernels" / "parts").glob("*.*h"):
+        line = f'\n#include "parts/{part.name}"\n'
+        source = source.replace(line, "\n" + part.read_text(encoding="utf-8"))
+    return source
+
+
 def load_kernel(path: Path, backend: Backend) -> Kernel:
-    return Kernel.parse(path.name, with_helpers_imported(read_source(path), backend))
+    source = with_parts(read_source(path), backend)
+    return Kernel.parse(path.name, with_helpers_imported(source, backend))
 
 
 def guide(backend: Backend) -> str:
