@@ -1,0 +1,139 @@
+"""Layer normalisation with whole rows in registers: memory is read once and written once.
+
+A row has a power of two of threads, each holding about `per_thread` elements. The mean is taken off
+before anything is squared, so a large one costs no precision. Rows that need a simdgroup or less go
+several to a group and meet no barrier. Longer ones meet two.
+"""
+
+import mlx.core as mx
+
+SPACE = {"per_thread": [16, 8, 32, 4], "short_row_threads": [128, 256, 64]}
+# Registers that hold a row can lower the device's limit on a group from 1024 threads.
+MOST_THREADS = 512
+
+
+def supports(case, params):
+    return case.cols <= 32 * MOST_THREADS
+
+
+HEADER = """
+#define UNROLL _Pragma("clang loop unroll(full)")
+
+// Moves as a vector, but is aligned only as its elements are: a row may start anywhere.
+template <typename T>
+struct Packed4 {
+    T x, y, z, w;
+};
+
+template <typename T>
+METAL_FUNC float4 load4(const device T* from) {
+    const Packed4<T> four = *((const device Packed4<T>*)from);
+    return float4(float(four.x), float(four.y), float(four.z), float(four.w));
+}
+
+// MLX passes an input of under 8 elements as `constant`.
+template <typename T>
+METAL_FUNC float4 load4(const constant T* from) {
+    return float4(float(from[0]), float(from[1]), float(from[2]), float(from[3]));
+}
+
+// Only `count` elements exist, and zeros stand for the rest.
+template <typename T, typename Pointer>
+METAL_FUNC float4 load_up_to4(Pointer from, int count) {
+    if (count >= 4) return load4<T>(from);
+    float4 values = float4(0.0f);
+    UNROLL for (int i = 0; i < 3; i++) {
+        if (i < count) values[i] = float(from[i]);
+    }
+    return values;
+}
+
+template <typename T>
+METAL_FUNC void store_up_to4(device T* to, int count, float4 values) {
+    if (count >= 4) {
+        const Packed4<T> four = {T(values.x), T(values.y), T(values.z), T(values.w)};
+        *((device Packed4<T>*)to) = four;
+    } else {
+        UNROLL for (int i = 0; i < 3; i++) {
+            if (i < count) to[i] = T(values[i]);
+        }
+    }
+}
+
+// Over each WIDTH neighbouring lanes, or the whole simdgroup if that is fewer.
+template <int WIDTH>
+METAL_FUNC float sum_of_lanes(float value) {
+    if (WIDTH >= 32) return simd_sum(value);
+    UNROLL for (ushort apart = 1; apart < WIDTH; apart *= 2) {
+        value += simd_shuffle_xor(value, apart);
+    }
+    return value;
+}
+
+template <int WIDTH>
+METAL_FUNC float sum_of_row(float value, threadgroup float* simd_totals, uint id) {
+    value = sum_of_lanes<WIDTH>(value);
+    if (WIDTH <= 32) return value;
+    if (id % 32 == 0) simd_totals[id / 32] = value;
+    threadgroup_barrier(mem_flags::mem_threadgroup);
+    return simd_sum(id % 32 < WIDTH / 32 ? simd_totals[id % 32] : 0.0f);
+}
+"""
+
+SOURCE = """
+threadgroup float simd_sums[(WIDTH + 31) / 32];
+threadgroup float simd_squares[(WIDTH + 31) / 32];
+
+const uint id = thread_index_in_threadgroup;
+const uint row = threadgroup_position_in_grid.y * ROWS + id / WIDTH;
+// Safe to leave: shuffles stay within a row, and a group that has a barrier has only one row.
+if (row >= uint(x_shape[0])) return;
+const int first = id % WIDTH * 4;
+const size_t start = size_t(row) * x_shape[1] + first;
+// Only a thread's last four can cross the end of the row, so the other loads need no branch.
+const int last_count = x_shape[1] - first - 4 * WIDTH * (QUADS - 1);
+
+float4 values[QUADS];
+float4 sums = float4(0.0f);
+UNROLL for (int i = 0; i < QUADS; i++) {
+    values[i] = load_up_to4<T>(x + start + 4 * WIDTH * i, i + 1 < QUADS ? 4 : last_count);
+    sums += values[i];
+}
+const float cols = float(x_shape[1]);
+const float mean = sum_of_row<WIDTH>(sums.x + sums.y + sums.z + sums.w, simd_sums, id) / cols;
+
+float squares = 0.0f;
+UNROLL for (int i = 0; i < QUADS; i++) {
+    const int count = i + 1 < QUADS ? 4 : last_count;
+    UNROLL for (int j = 0; j < 4; j++) values[i][j] -= j < count ? mean : 0.0f;
+    squares += dot(values[i], values[i]);
+}
+const float variance = sum_of_row<WIDTH>(squares, simd_squares, id) / cols;
+const float scale = precise::rsqrt(variance + float(eps));
+
+UNROLL for (int i = 0; i < QUADS; i++) {
+    const int count = i + 1 < QUADS ? 4 : last_count;
+    const float4 gains = load_up_to4<T>(weight + first + 4 * WIDTH * i, count);
+    const float4 offsets = load_up_to4<T>(bias + first + 4 * WIDTH * i, count);
+    store_up_to4<T>(y + start + 4 * WIDTH * i, count, values[i] * scale * gains + offsets);
+}
+"""
+
+LAYERNORM = mx.fast.metal_kernel(
+    "layernorm_resident", ["x", "weight", "bias", "eps"], ["y"], SOURCE, header=HEADER
+)
+
+
+def run(x, weight, bias, eps, *, per_thread, short_row_threads):
+    rows, cols = x.shape
+    width = min(MOST_THREADS, 1 << ((cols - 1) // per_thread).bit_length())
+    height = short_row_threads // width if width <= 32 else 1
+    quads = -(-cols // (4 * width))
+    return LAYERNORM(
+        inputs=[x, weight, bias, eps],
+        template=[("T", x.dtype), ("WIDTH", width), ("ROWS", height), ("QUADS", quads)],
+        grid=(width * height, -(-rows // height), 1),
+        threadgroup=(width * height, 1, 1),
+        output_shapes=[x.shape],
+        output_dtypes=[x.dtype],
+    )[0]
