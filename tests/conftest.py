@@ -86,3 +86,10 @@ def metal_examiner():
 @pytest.fixture(scope="module")
 def simulated_mac_examiner():
     yield from examiner_of(SimulatedMac())
+
+
+@pytest.fixture(scope="session")
+def metal_rig(tmp_path_factory):
+    from .metal_rig import Rig  # It needs MLX.
+
+    return Rig(tmp_path_factory.mktemp("emulator"))
