@@ -210,6 +210,10 @@ class Backend(ABC):
         """For each import line of a public helper, the source that `best.py` holds instead."""
         return {}
 
+    def needs_device(self, source: str) -> bool:
+        """Whether, without the device, this kernel can be compiled but not checked."""
+        return False
+
     def environment(self, cache: Path | None) -> dict[str, str]:
         """Variables for child processes. Those that load candidates share the folder `cache`."""
         return {}

@@ -45,8 +45,10 @@ def guide(backend: Backend) -> str:
 
 
 def shipped_kernels(backend: Backend, task: str) -> list[Kernel]:
+    """Those that can be checked anywhere come first, so that a short search finds a winner."""
     paths = sorted((backend.folder / "kernels" / task).glob("*.py"))
-    return [load_kernel(path, backend) for path in paths]
+    kernels = [load_kernel(path, backend) for path in paths]
+    return sorted(kernels, key=lambda kernel: backend.needs_device(kernel.source))
 
 
 def tasks(backend: Backend) -> list[str]:

@@ -142,7 +142,10 @@ def _run_shipped(examiner: Examiner, workloads: list[Task], report: _Report) -> 
                 try:
                     results.append(_run_one(examiner, kernel, workload, dtype))
                 except Rejection as failure:
-                    report.failure(f"{name} in {dtype}: {failure.status}: {failure}")
+                    if failure.status is Status.NOT_RUN:
+                        results.append(f"{dtype} not run: {failure}")
+                    else:
+                        report.failure(f"{name} in {dtype}: {failure.status}: {failure}")
             if len(results) == len(lab.device.dtypes):
                 report.passed(f"{name}: {', '.join(results)}", keep=True)
 
@@ -154,6 +157,8 @@ def _run_one(examiner: Examiner, kernel: Kernel, usual: Task, dtype: str) -> str
     if served is None:
         return f"{dtype} not served here"
     candidate, workload = served
+    if lab.backend.needs_device(kernel.source):
+        lab.build(candidate, workload).result()
     cases = lab.cases(candidate, workload)[:_CASES]
     worker = lab.crew.fresh_worker()
     try:

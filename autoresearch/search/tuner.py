@@ -143,6 +143,7 @@ class _Arm:
         self._speedups: dict[int, float] = {}
         self._failed: set[int] = set()
         self._works = False
+        self._cannot_run = False
         self.unfit = 0
         self.best = 0.0
 
@@ -160,7 +161,8 @@ class _Arm:
 
     @property
     def is_open(self) -> bool:
-        broken = not self._works and len(self._failed) - self.unfit >= _FAILURES_BEFORE_GIVING_UP
+        failing = len(self._failed) - self.unfit >= _FAILURES_BEFORE_GIVING_UP
+        broken = not self._works and (failing or self._cannot_run)
         return not broken and not self._taken.all()
 
     def is_hopeless(self, lead: float) -> bool:
@@ -179,6 +181,7 @@ class _Arm:
         if outcome.status is not Status.OK:
             self._failed.add(index)
             self.unfit += outcome.status is Status.UNFIT
+            self._cannot_run |= outcome.status is Status.NOT_RUN
             return
         self._works = True
         if outcome.speedup:

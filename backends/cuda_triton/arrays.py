@@ -1,12 +1,13 @@
 """torch tensors, as the engine uses them."""
 
-import ctypes
 from collections.abc import Sequence
 
 import array_api_compat.torch
 import torch
 
 from autoresearch.backend import Layout
+
+from . import driver
 
 _MOST_PINNED = 1 << 31
 
@@ -29,11 +30,9 @@ class TorchArrays:
         if self.device_type == "cuda":
             # Pinned memory moves several times faster. Where pinning fails, copies still work.
             self.wait()
-            driver = ctypes.CDLL("libcuda.so.1")
             if self._pinned is not None:
-                driver.cuMemHostUnregister(ctypes.c_void_p(self._pinned.data_ptr()))
-            place = ctypes.c_void_p(shared.data_ptr()), ctypes.c_size_t(shared.nbytes)
-            pinned = shared.nbytes <= _MOST_PINNED and driver.cuMemHostRegister_v2(*place, 0) == 0
+                driver.unpin(self._pinned.data_ptr())
+            pinned = shared.nbytes <= _MOST_PINNED and driver.pin(shared.data_ptr(), shared.nbytes)
             self._pinned = shared if pinned else None
         return shared
 

@@ -1,9 +1,8 @@
 """The parent's view of this backend. torch and Triton are imported only in child processes."""
 
-import contextlib
-import ctypes
 import importlib.util
 import os
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,9 +11,10 @@ from autoresearch.backend import Arrays, Backend, Ceilings, Compiler, Device, Pr
 from autoresearch.errors import UsageError, unknown
 from autoresearch.task import Task
 
-from . import nsight, occupancy
+from . import driver, nsight, occupancy
 
 # Only for compiling without a card: a card's own limits are read from it.
+# Capability is NVIDIA's, and so 0 on AMD's cards.
 ARCHITECTURES = {
     "sm75": {"capability": 75, "shared_memory": 65536, "processors": 40},
     "sm80": {"capability": 80, "shared_memory": 166912, "processors": 108},
@@ -23,7 +23,9 @@ ARCHITECTURES = {
     "sm90": {"capability": 90, "shared_memory": 232448, "processors": 132},
     "sm100": {"capability": 100, "shared_memory": 232448, "processors": 148},
     "sm120": {"capability": 120, "shared_memory": 101376, "processors": 70},
+    "gfx942": {"capability": 0, "shared_memory": 65536, "processors": 304},
 }
+_UNINTERPRETED = re.compile(r"^(from|import) .*\b(cuda_kernel|gluon)\b", re.MULTILINE)
 
 
 @dataclass(frozen=True)
@@ -56,12 +58,10 @@ class CudaTriton(Backend):
         return {"from autoresearch.backends.cuda_triton import cuda_kernel": source}
 
     def is_present(self) -> bool:
-        count = ctypes.c_int()
-        with contextlib.suppress(OSError):
-            driver = ctypes.CDLL("libcuda.so.1")
-            driver.cuInit(0)
-            driver.cuDeviceGetCount(ctypes.byref(count))
-        return count.value > 0
+        return driver.sees_nvidia_card() or driver.sees_amd_card()
+
+    def needs_device(self, source: str) -> bool:
+        return bool(_UNINTERPRETED.search(source))
 
     def environment(self, cache: Path | None) -> dict[str, str]:
         # A pool of compile processes would outlive its use, for the sake of one baseline.
@@ -80,7 +80,7 @@ class CudaTriton(Backend):
 
         if has_card:
             return device.describe_card(busy)
-        return device.describe_absent(self.arch, ARCHITECTURES[self.arch], self.is_present())
+        return device.describe_absent(self.arch, ARCHITECTURES[self.arch])
 
     def measure_ceilings(self, dtype: str) -> Ceilings:
         from .device import measure_ceilings
@@ -93,11 +93,11 @@ class CudaTriton(Backend):
         return TorchArrays("cuda" if self._has_card() else "cpu")
 
     def compiler(self) -> Compiler:
-        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+        os.environ.update(CUDA_VISIBLE_DEVICES="", HIP_VISIBLE_DEVICES="")
         self._has_card()
-        from .compiler import TritonCompiler
+        from .compiler import CardCompiler
 
-        return TritonCompiler()
+        return CardCompiler()
 
     def runtime(self) -> Runtime:
         if self._has_card():
@@ -107,15 +107,19 @@ class CudaTriton(Backend):
         os.environ["TRITON_INTERPRET"] = "1"  # Triton reads this as it is imported.
         from .interpreter import InterpreterRuntime
 
-        return InterpreterRuntime(ARCHITECTURES[self.arch])
+        gfx = self.arch if self.arch.startswith("gfx") else None
+        return InterpreterRuntime(ARCHITECTURES[self.arch], gfx)
 
     def profiler(self) -> Profiler | None:
         program = nsight.find()
         return nsight.Nsight(program) if program else None
 
     def export_guard(self, workload: Task, device: Device) -> str:
-        capability = divmod(device.traits["capability"], 10)
-        return _GUARD.format(capability=capability)
+        if gfx := device.versions.get("architecture"):
+            card = _AMD_CARD.format(gfx)
+        else:
+            card = _NVIDIA_CARD.format(divmod(device.traits["capability"], 10))
+        return _GUARD.format(card=card)
 
     def _has_card(self) -> bool:
         for module in ("torch", "triton"):
@@ -126,10 +130,13 @@ class CudaTriton(Backend):
         return torch.cuda.is_available()
 
 
+_NVIDIA_CARD = "return not torch.version.hip and torch.cuda.get_device_capability(index) == {}"
+_AMD_CARD = """card = torch.cuda.get_device_properties(index)
+    return bool(torch.version.hip) and card.gcnArchName.startswith({!r})"""
 _GUARD = """
 @functools.cache
 def _is_tuned_card(index):
-    return torch.cuda.get_device_capability(index) == {capability}
+    {card}
 
 
 def _accepts(array, dtype):

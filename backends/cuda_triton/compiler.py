@@ -1,98 +1,99 @@
-"""Compiles a call's Triton kernels for a card, on the host alone, into the shared cache."""
+"""Compiles a call's kernels for a card, on the host alone, into the shared cache."""
 
-import re
-import subprocess
-import tempfile
 from collections.abc import Mapping
 from typing import Any
 from unittest.mock import MagicMock
 
 import torch
 import triton
-from triton.backends.nvidia.compiler import CUDABackend
+from triton.backends import backends
 
 from autoresearch.backend import Device, Run, blank_inputs
 from autoresearch.errors import Rejection
 from autoresearch.task import Task
 from autoresearch.trial import Resources, Status
 
+from . import cuda_cpp, helper, resources
 from .failures import classify
 from .standin import StandIn
 
-_MATRIX_INSTRUCTIONS = re.compile(r"\b(mma\.sync|wgmma(?=\.mma_async)|tcgen05\.mma)\b")
-_REGISTERS, _REGISTER_GRAIN = 65536, 8
-# What one multiprocessor holds, by capability: warps, and blocks.
-_RESIDENT = {75: (32, 16), 86: (48, 16), 87: (48, 16), 89: (48, 24), 120: (48, 24), 121: (48, 24)}
-_USUALLY_RESIDENT = (64, 32)
+# The stage of each of Triton's compilers that takes assembly.
+_ASSEMBLERS = {"nvidia": "make_cubin", "amd": "make_hsaco"}
 
 
-class TritonCompiler:
+class CardCompiler:
     classify = staticmethod(classify)
 
     def __init__(self) -> None:
         self.imports: Mapping[str, object] = {}
-        self._card = StandIn({})
+        self._card = StandIn()
+        self._device: Device
+        self._launches: list[resources.Launch] = []
+        self._uninterpreted: str | None = None
+        """The language of a launch that only a card can run."""
         for name in ("Event", "Stream", "current_stream", "default_stream", "stream"):
             setattr(torch.cuda, name, lambda *_, **__: MagicMock())  # Nothing runs, in any order.
-        self._compiled: list[Any] = []
-        launch = triton.JITFunction.run
-
-        def compile_only(*args: Any, **keywords: Any) -> Any:
-            self._compiled.append(launch(*args, **keywords | {"warmup": True}))
-            return self._compiled[-1]
-
-        triton.JITFunction.run = compile_only
-        assemble = CUDABackend.make_cubin
-
-        def assemble_noting(backend: Any, ptx: str, metadata: dict[str, Any], *rest: Any) -> Any:
-            # The cache keeps no PTX, but it does keep the metadata.
-            metadata["matrix_instructions"] = sorted(set(_MATRIX_INSTRUCTIONS.findall(ptx)))
-            return assemble(backend, ptx, metadata, *rest)
-
-        CUDABackend.make_cubin = assemble_noting
+        self._intercept_triton()
+        self._intercept_cuda_cpp()
 
     def aim(self, device: Device) -> None:
-        self._card.traits = device.traits
+        self._device = device
+        self._card.imitate(device.traits, device.versions.get("architecture"))
+        self.imports = cuda_cpp.imports(device.traits["capability"])
+        helper.cuda_kernel.cache_clear()
 
     def compile(self, run: Run, workload: Task) -> Resources:
-        self._compiled.clear()
+        self._launches, self._uninterpreted = [], None
         # Host tensors give the real alignment hints, and cost nothing while untouched.
         run(*blank_inputs(workload, lambda shape, to: torch.empty(shape, dtype=getattr(torch, to))))
-        if not self._compiled:
-            return Resources()
-        shared = max(kernel.metadata.shared for kernel in self._compiled)
-        if shared > (limit := self._card.traits["shared_memory"]):
-            message = f"it needs {shared} bytes of shared memory, and the card has {limit}"
-            raise Rejection(Status.UNFIT, message)
-        kernels = list({kernel.kernel: kernel for kernel in self._compiled}.values())
-        registers, spills = zip(*(_usage(kernel.kernel) for kernel in kernels), strict=True)
-        facts = [kernel.metadata for kernel in kernels]
-        occupancy = min(map(self._occupancy, facts, registers))
-        # A worker may have compiled it first, and noted nothing.
-        noted: list[Any] = [getattr(each, "matrix_instructions", None) for each in facts]
-        matrix = None if None in noted else ", ".join(sorted(set().union(*noted)))
-        return Resources(max(registers), max(spills), shared, occupancy, matrix)
+        used = resources.summed_up(self._launches, self._device.traits)
+        if hasty := next((launch for launch in self._launches if launch.jumps_ahead), None):
+            raise Rejection(
+                Status.WRONG,
+                f"`{hasty.name}` may start before the kernel ahead of it ends, and never waits for "
+                "it: execute `griddepcontrol.wait` (in Triton, `gdc_wait`) before touching memory",
+            )
+        if self._uninterpreted and not self._device.timed:
+            raise Rejection(
+                Status.NOT_RUN,
+                f"compiled, but only a card can run {self._uninterpreted} ({used.registers} "
+                f"registers, {used.spill_bytes} bytes spilled, {used.shared_bytes} shared)",
+            )
+        return used
 
-    def _occupancy(self, metadata: Any, registers: int) -> float:
-        capability = self._card.traits["capability"]
-        most_warps, most_blocks = _RESIDENT.get(capability, _USUALLY_RESIDENT)
-        reserved = 1024 if capability >= 80 else 0
-        warps: int = metadata.num_warps
-        blocks: int = min(
-            most_blocks,
-            most_warps // warps,
-            _REGISTERS // (32 * warps * max(1, registers + -registers % _REGISTER_GRAIN)),
-            (self._card.traits["shared_memory"] + reserved) // max(1, metadata.shared + reserved),
-        )
-        return blocks * warps / most_warps
+    def _intercept_triton(self) -> None:
+        launch = triton.JITFunction.run
+
+        def compile_only(function: Any, *args: Any, **keywords: Any) -> Any:
+            kernel = launch(function, *args, **keywords | {"warmup": True})
+            self._launches.append(resources.of_triton(kernel))
+            if function.is_gluon():
+                self._uninterpreted = "Gluon"
+            return kernel
+
+        triton.JITFunction.run = compile_only
+        for vendor in _ASSEMBLERS.keys() & backends.keys():
+            _note_assembly(backends[vendor].compiler, _ASSEMBLERS[vendor])
+
+    def _intercept_cuda_cpp(self) -> None:
+        def compile_only(function: helper.CudaFunction, grid: object, *rest: Any) -> None:
+            self._launches.append(resources.of_cuda(function, *rest))
+            self._uninterpreted = "CUDA C++"
+
+        cuda_cpp.share_builds()
+        setattr(helper.CudaFunction, "launch", compile_only)  # noqa: B010 - mypy refuses `=`
+        setattr(helper, "cuda_call", lambda *_: None)  # noqa: B010
 
 
-def _usage(cubin: bytes) -> tuple[int, int]:
-    """Registers a thread, and bytes of its stack, which is where spills go."""
-    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
-        file.write(cubin)
-        file.flush()
-        command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name]
-        text = subprocess.run(command, capture_output=True, text=True, check=True).stdout
-    found = re.findall(r"REG:(\d+) STACK:(\d+)", text)
-    return max(int(registers) for registers, _ in found), max(int(stack) for _, stack in found)
+def _note_assembly(compiler: type, stage: str) -> None:
+    """The cache keeps no assembly, but it does keep the metadata."""
+    assemble = getattr(compiler, stage)
+
+    def noting(*arguments: Any) -> Any:
+        place = next(n for n, argument in enumerate(arguments) if isinstance(argument, str))
+        assembly, metadata = arguments[place : place + 2]
+        metadata.update(resources.notes(assembly))
+        return assemble(*arguments)
+
+    static = isinstance(vars(compiler)[stage], staticmethod)
+    setattr(compiler, stage, staticmethod(noting) if static else noting)

@@ -11,13 +11,21 @@ import torch
 from autoresearch.backend import Ceilings, Device
 from autoresearch.dtypes import DTYPES
 
+from . import driver
+
 _COPY_BYTES = 1 << 29
 _MATRIX_SIZES = (2048, 4096)
 
 
 def describe_card(busy: str | None) -> Device:
     card: Any = torch.cuda.get_device_properties(0)
-    capability = 10 * card.major + card.minor
+    if torch.version.hip:
+        # torch says 9.4 for an MI300, which would admit kernels for Hopper.
+        capability, shared = 0, getattr(card, "shared_memory_per_block", 65536)
+        versions = {"rocm": torch.version.hip, "architecture": card.gcnArchName.partition(":")[0]}
+    else:
+        capability, shared = 10 * card.major + card.minor, card.shared_memory_per_block_optin
+        versions = {"cuda": str(torch.version.cuda)}
     return Device(
         name=card.name,
         timed=True,
@@ -25,28 +33,29 @@ def describe_card(busy: str | None) -> Device:
         dtypes=_dtypes(capability),
         traits={
             "capability": capability,
-            "shared_memory": card.shared_memory_per_block_optin,
+            "shared_memory": shared,
             "processors": card.multi_processor_count,
         },
-        versions=_versions() | {"cuda": str(torch.version.cuda)},
+        versions=_versions() | versions,
         warnings=[busy] if busy else [],
     )
 
 
-def describe_absent(arch: str, traits: dict[str, int], driver_sees_card: bool) -> Device:
+def describe_absent(arch: str, traits: dict[str, int]) -> Device:
     hidden = "there is an NVIDIA card, but this torch cannot use it: install a CUDA build of torch"
+    nvidia = traits["capability"] > 0
     return Device(
         name=f"no GPU ({arch})",
         timed=False,
         memory_bytes=psutil.virtual_memory().total,
         dtypes=_dtypes(traits["capability"]),
         traits=traits,
-        versions=_versions(),
+        versions=_versions() | ({} if nvidia else {"architecture": arch}),
         note=(
-            "No NVIDIA card: kernels are checked in Triton's interpreter at small sizes and "
-            f"compiled for {arch}. Nothing is timed."
+            f"No {'NVIDIA' if nvidia else 'AMD'} card: kernels are checked in Triton's interpreter "
+            f"at small sizes and compiled for {arch}. Nothing is timed."
         ),
-        warnings=[hidden] if driver_sees_card else [],
+        warnings=[hidden] if driver.sees_nvidia_card() else [],
     )
 
 
@@ -87,7 +96,7 @@ def _best_seconds(work: Callable[[], object], repeats: int = 12) -> float:
 
 
 def _dtypes(capability: int) -> list[str]:
-    return [dtype for dtype in DTYPES if dtype != "bfloat16" or capability >= 80]
+    return [dtype for dtype in DTYPES if dtype != "bfloat16" or not 0 < capability < 80]
 
 
 def _versions() -> dict[str, str]:

@@ -1,4 +1,4 @@
-"""Which trial status each of torch's and Triton's errors is."""
+"""Which trial status each of torch's, Triton's and NVRTC's errors is."""
 
 import traceback
 
@@ -8,7 +8,15 @@ from triton.runtime.errors import InterpreterError, OutOfResources, PTXASError
 
 from autoresearch.trial import Status
 
-_NEEDS_CARD = ("not compiled with CUDA", "no NVIDIA driver", "No CUDA GPUs", "CUDA support")
+from .helper import CudaCompileError
+
+_NEEDS_CARD = (
+    "not compiled with CUDA",
+    "no NVIDIA driver",
+    "No CUDA GPUs",
+    "No HIP GPUs",
+    "CUDA support",
+)
 
 
 def classify(error: BaseException) -> Status:
@@ -16,6 +24,8 @@ def classify(error: BaseException) -> Status:
         return Status.OUT_OF_MEMORY
     if isinstance(error, OutOfResources):
         return Status.UNFIT
+    if isinstance(error, CudaCompileError):
+        return Status.UNFIT if "too much shared data" in str(error) else Status.COMPILE_ERROR
     if isinstance(error, CompilationError | PTXASError) or "PassManager::run" in str(error):
         return Status.COMPILE_ERROR
     if isinstance(error, InterpreterError) and "NotImplementedError" in str(error):

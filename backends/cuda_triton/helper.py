@@ -83,7 +83,7 @@ def _cuda_driver() -> ctypes.CDLL:
     return ctypes.CDLL("libcuda.so.1")
 
 
-def _cuda_call(function: str, *arguments: object) -> None:
+def cuda_call(function: str, *arguments: object) -> None:
     if code := getattr(_cuda_driver(), function)(*arguments):
         words = ctypes.c_char_p(b"unknown error")
         _cuda_driver().cuGetErrorString(code, ctypes.byref(words))
@@ -94,8 +94,8 @@ def _cuda_call(function: str, *arguments: object) -> None:
 def _cuda_context(device: int) -> ctypes.c_void_p:
     """The one that torch uses. A thread in which torch has launched nothing has none current."""
     context = ctypes.c_void_p()
-    _cuda_call("cuInit", 0)
-    _cuda_call("cuDevicePrimaryCtxRetain", ctypes.byref(context), device)
+    cuda_call("cuInit", 0)
+    cuda_call("cuDevicePrimaryCtxRetain", ctypes.byref(context), device)
     return context
 
 
@@ -103,7 +103,7 @@ def _cuda_triple(size: typing.Any) -> tuple[int, ...]:
     return (size, 1, 1) if isinstance(size, int) else (*size, 1, 1)[: max(3, len(size))]
 
 
-class _CudaFunction:
+class CudaFunction:
     """A kernel as compiled for one card, with room for the arguments of a launch."""
 
     def __init__(self, source: str, name: str, macros: dict[str, object], device: int) -> None:
@@ -155,6 +155,13 @@ class _CudaFunction:
                     what = f"argument {place + 1} of {self.name} ({kind})"
                     raise TypeError(f"{what} does not fit its parameter: {error}") from None
 
+    def load(self) -> None:
+        cuda_call("cuCtxSetCurrent", _cuda_context(self.device))
+        if not self.handle:
+            module, name = ctypes.c_void_p(), self.name.encode()
+            cuda_call("cuModuleLoadData", ctypes.byref(module), self.binary.cubin)
+            cuda_call("cuModuleGetFunction", ctypes.byref(self.handle), module, name)
+
     def launch(
         self,
         grid: tuple[int, ...],
@@ -165,23 +172,19 @@ class _CudaFunction:
     ) -> None:
         import torch
 
-        _cuda_call("cuCtxSetCurrent", _cuda_context(self.device))
-        if not self.handle:
-            module, name = ctypes.c_void_p(), self.name.encode()
-            _cuda_call("cuModuleLoadData", ctypes.byref(module), self.binary.cubin)
-            _cuda_call("cuModuleGetFunction", ctypes.byref(self.handle), module, name)
+        self.load()
         if shared > self.most_shared:  # 8 is the limit on dynamic shared memory.
-            _cuda_call("cuFuncSetAttribute", self.handle, 8, shared)
+            cuda_call("cuFuncSetAttribute", self.handle, 8, shared)
             self.most_shared = shared
         blocks = math.prod(cluster)
         if blocks > 8:  # 14 allows clusters larger than every card can hold.
-            _cuda_call("cuFuncSetAttribute", self.handle, 14, 1)
+            cuda_call("cuFuncSetAttribute", self.handle, 14, 1)
         stream = torch._C._cuda_getCurrentRawStream(self.device)
         # Of the two attributes, point to those that apply.
         first = ctypes.addressof(self.config) + 56 + 72 * (blocks == 1)
         head = (*grid, *block, shared, stream, first, (blocks != 1) + overlap)
         _CUDA_CONFIG.pack_into(self.config, 0, *head, 4, *cluster, 6, 1)
-        _cuda_call("cuLaunchKernelEx", self.config, self.handle, self.pointers, None)
+        cuda_call("cuLaunchKernelEx", self.config, self.handle, self.pointers, None)
 
 
 @functools.lru_cache(4096)
@@ -214,8 +217,8 @@ def _cuda_tensor_map(
     room = ctypes.create_string_buffer(256)
     start = ctypes.addressof(room) + -ctypes.addressof(room) % 128
     wide, narrow = ctypes.c_uint64 * rank, ctypes.c_uint32 * rank
-    _cuda_call("cuCtxSetCurrent", _cuda_context(device))
-    _cuda_call(
+    cuda_call("cuCtxSetCurrent", _cuda_context(device))
+    cuda_call(
         "cuTensorMapEncodeTiled",
         *(ctypes.c_void_p(start), _CUDA_TYPES[str(dtype)][1], rank, ctypes.c_void_p(address)),
         *(wide(*shape[::-1]), wide(*steps[::-1]), narrow(*box[::-1]), narrow(*[1] * rank)),
@@ -230,7 +233,7 @@ class CudaKernel:
         import torch
 
         self._current_device = torch.cuda.current_device
-        self._on = functools.cache(functools.partial(_CudaFunction, source, name, macros))
+        self._on = functools.cache(functools.partial(CudaFunction, source, name, macros))
 
     def __call__(
         self,
@@ -249,6 +252,9 @@ class CudaKernel:
         """
         function = self._on(self._current_device())
         grid, block, cluster = _cuda_triple(grid), _cuda_triple(block), _cuda_triple(cluster)
+        if len(grid + block + cluster) != 9 or min(grid + block + cluster) < 1 or shared < 0:
+            sizes = f"grid {grid}, block {block}, cluster {cluster}, shared {shared}"
+            raise ValueError(f"a launch needs one to three positive sizes for each: {sizes}")
         overlap = bool(overlap) and function.capability >= 90
         with function.lock:
             function.pack(arguments)

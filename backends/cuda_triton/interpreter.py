@@ -3,11 +3,12 @@
 import sys
 from collections.abc import Mapping, Sequence
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, NoReturn
 
 import ml_dtypes
 import numpy as np
 import torch
+import triton
 import triton.language as tl
 from torch.utils._python_dispatch import _disable_current_modes
 from triton.language.extra import cuda, libdevice
@@ -15,8 +16,10 @@ from triton.language.extra.cuda import libdevice as cuda_libdevice
 from triton.runtime import interpreter
 
 from autoresearch.backend import Arrays, Batch, Inputs, Ledger, Run
+from autoresearch.errors import Rejection
+from autoresearch.trial import Status
 
-from . import watch
+from . import helper, watch
 from .arrays import TorchArrays
 from .failures import classify
 from .standin import StandIn
@@ -30,11 +33,13 @@ _LIBDEVICE: dict[str, Any] = {
 class InterpreterRuntime:
     classify = staticmethod(classify)
 
-    def __init__(self, traits: dict[str, int]) -> None:
+    def __init__(self, traits: dict[str, int], gfx: str | None) -> None:
         self.arrays: Arrays = TorchArrays("cpu")
         self.imports: Mapping[str, object] = {}
         self._launches = 0
-        StandIn(traits | {"processors": 2})  # So that a persistent kernel loops at small sizes.
+        # Two processors, so that a persistent kernel loops at small sizes.
+        StandIn().imitate(traits | {"processors": 2}, gfx)
+        _excuse_other_languages()
         np.seterr(all="ignore")
         _mend_bfloat16()
         _mend_loop_bounds()
@@ -63,6 +68,15 @@ class InterpreterRuntime:
 
     def time(self, run: Run, slots: Sequence[Inputs], ledgers: Sequence[Ledger | None]) -> Batch:
         raise RuntimeError("an interpreter's time is never a kernel's speed")
+
+
+def _excuse_other_languages() -> None:
+    def excuse(*_: object, **__: object) -> NoReturn:
+        raise Rejection(Status.NOT_RUN, "only a card can run CUDA C++ or Gluon")
+
+    triton.JITFunction.run = excuse  # Of its kinds, only Gluon's is not interpreted.
+    for owner, name in ((helper.CudaFunction, "__init__"), (helper, "cuda_call")):
+        setattr(owner, name, excuse)
 
 
 def _mend_bfloat16() -> None:

@@ -1,21 +1,23 @@
 """Verifies and times on the card. A batch is a CUDA graph, so Python's cost stays out of it."""
 
-import ctypes
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
-import triton
+from torch.utils._python_dispatch import _disable_current_modes
 
 from autoresearch.backend import Arrays, Inputs, Ledger, Run
 from autoresearch.errors import Rejection
 from autoresearch.trial import Status
 
-from . import watch
+from . import driver, helper, watch
 from .arrays import TorchArrays
 from .failures import classify
+from .launches import Launches
 
 _FLUSH_TIMES_L2 = 4
+_LEAST_FLUSH = 1 << (29 if torch.version.hip else 26)
+"""Behind the L2 that an AMD card reports lies another cache, of up to 256 MB."""
 _SHARE_OF_MEMORY = 0.45
 """So that a greedy kernel fails by itself, and leaves room for the judge and the baseline."""
 
@@ -51,19 +53,21 @@ class CardRuntime:
         self._stream = torch.cuda.Stream()  # The default stream cannot be captured.
         torch.cuda.set_stream(self._stream)
         size = _FLUSH_TIMES_L2 * torch.cuda.get_device_properties(0).L2_cache_size
-        self._flush = self.arrays.raw(max(size, 1 << 26))
+        self._flush = self.arrays.raw(max(size, _LEAST_FLUSH))
+        self._launches = Launches()
         # All graphs share the memory pool of this one, so that each reuses the last one's memory.
         self._anchor = torch.cuda.CUDAGraph()
         self._anchor.capture_begin()
         self.arrays.raw(1).zero_()
         self._anchor.capture_end()
         timers = [torch.cuda.Event, torch.cuda.CUDAGraph, _GraphBatch]
-        own = [watch, watch.Operations, TorchArrays, CardRuntime]
+        own = [watch, watch.Operations, driver, TorchArrays, Launches, CardRuntime]
+        own += [helper, helper.CudaFunction, helper.CudaKernel]
         self.protected: Sequence[object] = [torch, torch.cuda, torch.Tensor, *timers, *own]
 
     def verify(self, run: Run, inputs: Inputs, ledger: Ledger | None) -> object:
         torch.cuda.set_stream(self._stream)
-        return self._call(run, inputs, ledger)[0]
+        return self._call(run, inputs, ledger, alone=True)[0]
 
     def time(
         self, run: Run, slots: Sequence[Inputs], ledgers: Sequence[Ledger | None]
@@ -84,30 +88,36 @@ class CardRuntime:
                 f"leaves work on another stream ({str(error).splitlines()[0]})",
             ) from None
         accounted = sum(launches for _, launches in calls)
-        if ledgers[0] is not None and (nodes := _count_nodes(graph)) > accounted:
+        if (
+            ledgers[0] is not None
+            and (nodes := driver.count_nodes(graph.raw_cuda_graph())) > accounted
+        ):
             ledgers[0].refuse(f"the card's trace has {nodes} launches, {accounted} of them its own")
         graph.instantiate()
         return _GraphBatch(graph, [output for output, _ in calls], self._flush, self._stream)
 
-    def _call(self, run: Run, inputs: Inputs, ledger: Ledger | None) -> tuple[object, int]:
+    def _call(
+        self, run: Run, inputs: Inputs, ledger: Ledger | None, *, alone: bool = False
+    ) -> tuple[object, int]:
         """The result, and how many launches were the kernel's own or its fills."""
         if ledger is None:
             return run(*inputs), 0
-        launches: list[object] = []
-        hooks = triton.knobs.runtime.launch_enter_hook
-        hooks.add(launches.append)
-        try:
-            with watch.watching(ledger, "cuda") as operations:
-                result = run(*inputs)
-        finally:
-            hooks.remove(launches.append)
-        ledger.launches = len(launches)
+        ledger.launches = 0
+
+        def enter(overlaps: bool) -> None:
+            # Later launches follow the kernel's own, and may rely on what those have waited for.
+            if alone and overlaps and not ledger.launches:
+                _follow_latecomer(inputs, operations.allocations)
+            ledger.launches += 1
+
+        with watch.watching(ledger, "cuda") as operations, self._launches.heard_by(enter):
+            result = run(*inputs)
         return result, ledger.launches + operations.fills
 
 
-def _count_nodes(graph: torch.cuda.CUDAGraph) -> int:
-    count = ctypes.c_size_t()
-    handle = ctypes.c_void_p(graph.raw_cuda_graph())
-    if code := ctypes.CDLL("libcuda.so.1").cuGraphGetNodes(handle, None, ctypes.byref(count)):
-        raise RuntimeError(f"cuGraphGetNodes failed with code {code}")
-    return count.value
+def _follow_latecomer(inputs: Inputs, allocations: list[torch.Tensor]) -> None:
+    from .latecomer import write_late  # Only NVIDIA's cards come here.
+
+    with _disable_current_modes():
+        arrays = [each for each in inputs if isinstance(each, torch.Tensor)]
+        write_late([*(array.view(-1).view(torch.uint8) for array in arrays), *allocations])

@@ -24,10 +24,11 @@ class _HostForCard(TorchFunctionMode):
 
 
 class StandIn:
-    """Also serves as Triton's driver. Changing `traits` changes the card."""
+    """Also serves as Triton's driver."""
 
-    def __init__(self, traits: dict[str, int]) -> None:
-        self.traits = traits
+    def __init__(self) -> None:
+        self.traits: dict[str, int] = {}
+        self._gfx: str | None = None
         self.utils = SimpleNamespace(get_device_properties=self._triton_properties)
         patches: list[tuple[object, str, object]] = [
             (torch.cuda, "get_device_properties", self._torch_properties),
@@ -46,7 +47,14 @@ class StandIn:
         _HostForCard().__enter__()
         triton.runtime.driver.set_active(self)
 
+    def imitate(self, traits: dict[str, int], gfx: str | None) -> None:
+        """`gfx` is the architecture of an AMD card, and None for one of NVIDIA's."""
+        self.traits, self._gfx = traits, gfx
+        torch.version.hip = (torch.version.hip or "7.0") if gfx else None
+
     def get_current_target(self) -> GPUTarget:
+        if self._gfx:
+            return GPUTarget("hip", self._gfx, self._warp_size)
         return GPUTarget("cuda", self.traits["capability"], 32)
 
     def get_current_device(self) -> int:
@@ -63,7 +71,13 @@ class StandIn:
 
     @property
     def _capability(self) -> tuple[int, int]:
+        if self._gfx:  # As torch says it: gfx942 is 9.4.
+            return int(self._gfx[3:-2]), int(self._gfx[-2], 16)
         return divmod(self.traits["capability"], 10)
+
+    @property
+    def _warp_size(self) -> int:
+        return 64 if self._gfx and self._gfx.startswith("gfx9") else 32
 
     def _torch_properties(self, device: object = None) -> SimpleNamespace:
         return SimpleNamespace(
@@ -72,7 +86,8 @@ class StandIn:
             minor=self._capability[1],
             multi_processor_count=self.traits["processors"],
             shared_memory_per_block_optin=self.traits["shared_memory"],
-            warp_size=32,
+            warp_size=self._warp_size,
+            gcnArchName=self._gfx or "",
         )
 
     def _triton_properties(self, device: object = None) -> dict[str, int]:
@@ -80,5 +95,5 @@ class StandIn:
             "multiprocessor_count": self.traits["processors"],
             "max_shared_mem": self.traits["shared_memory"],
             "max_num_regs": 65536,
-            "warpSize": 32,
+            "warpSize": self._warp_size,
         }

@@ -32,6 +32,7 @@ class Operations(TorchDispatchMode):
         self._device_type = device_type
         self.fills = 0
         """Launches that torch has made for fills."""
+        self.allocations: list[torch.Tensor] = []
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -59,6 +60,7 @@ class Operations(TorchDispatchMode):
         if plain.device.type != self._device_type or not plain.numel():
             return plain
         raw = self._ledger.allocate(plain.untyped_storage().nbytes())
+        self.allocations.append(raw)
         return tensor_over(raw, plain.dtype, plain.shape, plain.stride())
 
     def _counted(self, filled: torch.Tensor) -> torch.Tensor:

@@ -2,4 +2,4 @@ name: cuda_triton
 _target_: autoresearch.backends.cuda_triton.backend.CudaTriton
 default_sizes: card
 default_dtype: float16
-arch: sm90 # What to compile for when there is no card.
+arch: sm90 # What to compile for when there is no card: sm75 to sm120, or AMD's gfx942.

@@ -148,7 +148,7 @@ class Crew:
         try:
             return job(child)
         except Rejection as failure:
-            healthy = failure.status in (Status.UNFIT, Status.COMPILE_ERROR)
+            healthy = failure.status in (Status.UNFIT, Status.COMPILE_ERROR, Status.NOT_RUN)
             raise
         finally:
             try:
