@@ -18,22 +18,22 @@ _PROGRAMS = 16
 """Few, so that a successor which needs whole multiprocessors finds some."""
 
 
-def _copy_late(jobs, count, DELAY: tl.constexpr, BLOCK: tl.constexpr):  # type: ignore[no-untyped-def]  # noqa: ANN001, ANN202
+@triton.jit(do_not_specialize=["count"])  # type: ignore[untyped-decorator]
+def _copy_late(jobs: tl.tensor, count: tl.tensor, DELAY: tl.constexpr, BLOCK: tl.constexpr) -> None:
     gdc_launch_dependents()
     end = globaltimer() + DELAY
     while globaltimer() < end:
         pass
     for job in range(count):
-        source = tl.load(jobs + 3 * job).to(tl.pointer_type(tl.uint8))
-        target = tl.load(jobs + 3 * job + 1).to(tl.pointer_type(tl.uint8))
+        source = tl.multiple_of(tl.load(jobs + 3 * job).to(tl.pointer_type(tl.uint8)), 16)
+        target = tl.multiple_of(tl.load(jobs + 3 * job + 1).to(tl.pointer_type(tl.uint8)), 16)
         size = tl.load(jobs + 3 * job + 2)
-        first = tl.program_id(0).to(tl.int64) * BLOCK
-        for start in range(first, size, tl.num_programs(0) * BLOCK):
+        whole = size // 16 * 16
+        for start in range(tl.program_id(0) * BLOCK, whole, tl.num_programs(0) * BLOCK):
             places = start + tl.arange(0, BLOCK)
-            tl.store(target + places, tl.load(source + places, places < size), places < size)
-
-
-_KERNEL = triton.jit(_copy_late, do_not_specialize=["count"])
+            tl.store(target + places, tl.load(source + places, places < whole), places < whole)
+        rest = whole + tl.arange(0, 16)
+        tl.store(target + rest, tl.load(source + rest, rest < size), rest < size)
 
 
 def write_late(buffers: Sequence[torch.Tensor]) -> None:
@@ -43,4 +43,4 @@ def write_late(buffers: Sequence[torch.Tensor]) -> None:
     jobs = torch.tensor(rows, device="cuda")
     for buffer in buffers:
         buffer.fill_(POISON)
-    _KERNEL[(_PROGRAMS,)](jobs, len(rows), _DELAY_NS, 32768, num_warps=32)
+    _copy_late[(_PROGRAMS,)](jobs, len(rows), _DELAY_NS, 65536, num_warps=32)
