@@ -197,6 +197,8 @@ def _run_specimens(examiner: Examiner, tasks: list[str], report: _Report) -> Non
             continue
         report.display.doing(specimen.name)
         judgement = judge_specimen(examiner, specimen, workload)
+        if judgement.status is Status.NOT_RUN and not judgement.as_expected:
+            continue  # Its compiler is not installed.
         judged, right = judged + 1, right + judgement.as_expected
         line = f"{specimen.kind}: {specimen.name}: {judgement.status}"
         if judgement.as_expected:

@@ -34,15 +34,20 @@ class Specimen:
     needs_device: bool = False
     needs_emulator: bool = False
     """A real device might not show its fault, or might hang on it."""
+    least: dict[str, int] = field(default_factory=dict)
+    """The traits that a device must reach."""
+    plain: str = ""
+    """The file to edit, if it is not named after the task."""
     hangs: bool = False
     slower_than_plain: float | None = None
     """If it is accepted, its time must be at least this many times the plain kernel's."""
 
     def runs_on(self, device: Device) -> bool:
-        return not (self.needs_emulator if device.timed else self.needs_device)
+        able = all(device.traits[name] >= value for name, value in self.least.items())
+        return able and not (self.needs_emulator if device.timed else self.needs_device)
 
     def kernel(self, backend: Backend) -> Kernel:
-        source = read_source(backend.folder / "specimens" / f"{self.task}.py")
+        source = read_source(backend.folder / "specimens" / f"{self.plain or self.task}.py")
         for old, new in self.edits:
             if source.count(old) != 1:
                 raise ValueError(f"{self.name}: {old!r} occurs {source.count(old)} times")
