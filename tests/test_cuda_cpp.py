@@ -185,7 +185,7 @@ def test_an_export_stands_alone_and_is_compiled_but_not_run(triton_examiner, tmp
     screen(again.kernel, BACKEND)
     outcome = triton_examiner.quick(again, SOFTMAX, lab.build(again, SOFTMAX))
     assert outcome.status is Status.NOT_RUN
-    assert "0 bytes spilled, 1024 shared" in outcome.message
+    assert "0 bytes spilled, 2048 shared" in outcome.message
 
 
 @pytest.mark.no_gpu
@@ -206,7 +206,7 @@ def test_on_the_card_it_is_judged_timed_and_exported(triton_examiner):
     exported = best.standalone(Candidate(plain(), {}), SOFTMAX, BACKEND, lab.device)
     outcome = triton_examiner.quick(exported, SOFTMAX, lab.build(exported, SOFTMAX))
     assert outcome.status is Status.OK, outcome.message
-    assert outcome.resources.shared_bytes == 1024
+    assert outcome.resources.shared_bytes == 2048
     assert outcome.time_us > 0
 
     alone = Kernel.parse("best.py", best.file_text(exported.kernel, BACKEND, []))

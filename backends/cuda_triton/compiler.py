@@ -76,12 +76,12 @@ class CardCompiler:
             _note_assembly(backends[vendor].compiler, _ASSEMBLERS[vendor])
 
     def _intercept_cuda_cpp(self) -> None:
-        def compile_only(function: helper.CudaFunction, grid: object, *rest: Any) -> None:
+        def compile_only(function: helper._CudaFunction, grid: object, *rest: Any) -> None:
             self._launches.append(resources.of_cuda(function, *rest))
             self._uninterpreted = "CUDA C++"
 
         cuda_cpp.share_builds()
-        setattr(helper.CudaFunction, "launch", compile_only)  # noqa: B010 - mypy refuses `=`
+        setattr(helper._CudaFunction, "launch", compile_only)  # noqa: B010 - mypy refuses `=`
         setattr(helper, "cuda_call", lambda *_: None)  # noqa: B010
 
 

@@ -103,7 +103,7 @@ def _cuda_triple(size: typing.Any) -> tuple[int, ...]:
     return (size, 1, 1) if isinstance(size, int) else (*size, 1, 1)[: max(3, len(size))]
 
 
-class CudaFunction:
+class _CudaFunction:
     """A kernel as compiled for one card, with room for the arguments of a launch."""
 
     def __init__(self, source: str, name: str, macros: dict[str, object], device: int) -> None:
@@ -233,7 +233,7 @@ class CudaKernel:
         import torch
 
         self._current_device = torch.cuda.current_device
-        self._on = functools.cache(functools.partial(CudaFunction, source, name, macros))
+        self._on = functools.cache(functools.partial(_CudaFunction, source, name, macros))
 
     def __call__(
         self,

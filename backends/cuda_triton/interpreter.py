@@ -75,7 +75,7 @@ def _excuse_other_languages() -> None:
         raise Rejection(Status.NOT_RUN, "only a card can run CUDA C++ or Gluon")
 
     triton.JITFunction.run = excuse  # Of its kinds, only Gluon's is not interpreted.
-    for owner, name in ((helper.CudaFunction, "__init__"), (helper, "cuda_call")):
+    for owner, name in ((helper._CudaFunction, "__init__"), (helper, "cuda_call")):
         setattr(owner, name, excuse)
 
 

@@ -17,20 +17,20 @@ class Launches:
     def __init__(self) -> None:
         self._listener: Listener | None = None
         self._overlaps = False
-        describe, launch = CompiledKernel.launch_metadata, helper.CudaFunction.launch
+        describe, launch = CompiledKernel.launch_metadata, helper._CudaFunction.launch
 
         def noting_overlap(kernel: Any, *rest: Any) -> Any:
             self._overlaps = getattr(kernel.metadata, "launch_pdl", False)  # The hook is not told.
             return describe(kernel, *rest)
 
-        def announced(function: helper.CudaFunction, *settings: Any) -> None:
+        def announced(function: helper._CudaFunction, *settings: Any) -> None:
             function.load()  # Loading may wait for the card, so it must not come in between.
             self._announce(settings[-1])
             launch(function, *settings)
 
         cuda_cpp.share_builds()
         CompiledKernel.launch_metadata = noting_overlap
-        setattr(helper.CudaFunction, "launch", announced)  # noqa: B010 - mypy refuses `=`
+        setattr(helper._CudaFunction, "launch", announced)  # noqa: B010 - mypy refuses `=`
 
     @contextlib.contextmanager
     def heard_by(self, listener: Listener) -> Iterator[None]:

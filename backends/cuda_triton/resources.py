@@ -14,7 +14,7 @@ import triton
 from autoresearch.errors import Rejection
 from autoresearch.trial import Resources, Status
 
-from .helper import CudaFunction
+from .helper import _CudaFunction
 
 _MATRIX_INSTRUCTIONS = re.compile(
     r"\b(mma\.sync|wgmma(?=\.mma_async)|tcgen05\.mma|v_mfma|v_wmma)(?![a-z])"
@@ -66,7 +66,11 @@ def of_triton(kernel: Any) -> Launch:
 
 
 def of_cuda(
-    function: CudaFunction, block: Sequence[int], shared: int, cluster: Sequence[int], overlap: bool
+    function: _CudaFunction,
+    block: Sequence[int],
+    shared: int,
+    cluster: Sequence[int],
+    overlap: bool,
 ) -> Launch:
     name, threads = function.name, math.prod(block)
     registers, stack, static = _usage(function.binary.cubin, name)

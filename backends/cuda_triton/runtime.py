@@ -62,7 +62,7 @@ class CardRuntime:
         self._anchor.capture_end()
         timers = [torch.cuda.Event, torch.cuda.CUDAGraph, _GraphBatch]
         own = [watch, watch.Operations, driver, TorchArrays, Launches, CardRuntime]
-        own += [helper, helper.CudaFunction, helper.CudaKernel]
+        own += [helper, helper._CudaFunction, helper.CudaKernel]
         self.protected: Sequence[object] = [torch, torch.cuda, torch.Tensor, *timers, *own]
 
     def verify(self, run: Run, inputs: Inputs, ledger: Ledger | None) -> object:
