@@ -8,6 +8,7 @@ import pytest
 from autoresearch import catalogue
 from autoresearch.cli import config
 from autoresearch.dtypes import DTYPES
+from autoresearch.errors import Rejection
 from autoresearch.judge.contender import Contender
 from autoresearch.judge.screen import screen
 from autoresearch.kernel import Candidate
@@ -97,7 +98,8 @@ def check_both_tiers(examiner, workload, found):
     lab, first, other = examiner.lab, found[0], found[-1]
     passed = Status.NOT_RUN if only_compiles(lab, first.kernel) else Status.OK
     if passed is Status.NOT_RUN:
-        assert lab.build(first, workload).result().registers
+        with pytest.raises(Rejection, match="compiled, but only a card can run"):
+            lab.build(first, workload).result()
     else:
         with examiner.full(first, workload) as examination:
             assert len(examination.findings.cases) >= 6
@@ -116,7 +118,9 @@ def each(backends, choose):
 
 
 def sample(backend):
-    return random.Random(backend).sample(shipped(backend), SAMPLED[backend])
+    needs_device = BACKENDS[backend].needs_device
+    runnable = [entry for entry in shipped(backend) if not needs_device(entry[1].source)]
+    return random.Random(backend).sample(runnable, SAMPLED[backend])
 
 
 @pytest.mark.parametrize("task", config.choices("task"))

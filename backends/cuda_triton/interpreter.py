@@ -43,6 +43,7 @@ class InterpreterRuntime:
         np.seterr(all="ignore")
         _mend_bfloat16()
         _mend_loop_bounds()
+        _mend_scalar_masks()
         _imitate_tf32()
         _imitate_libdevice()
         _ignore_overlap()
@@ -118,6 +119,18 @@ def _mend_loop_bounds() -> None:
         scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
 
     interpreter._patch_lang_tensor = mended
+
+
+def _mend_scalar_masks() -> None:
+    """A comparison of scalars, once broadcast, takes its operands' type. Triton 3.9 refuses it."""
+    splat = interpreter.InterpreterBuilder.create_splat
+
+    def mended(builder: Any, kind: Any, scalar: Any) -> Any:
+        if scalar.data.dtype == np.bool_:
+            scalar = interpreter.TensorHandle(scalar.data, tl.int1)
+        return splat(builder, kind, scalar)
+
+    interpreter.InterpreterBuilder.create_splat = mended
 
 
 def _imitate_tf32() -> None:

@@ -4,6 +4,6 @@ import torch
 
 
 def run(logits, targets):
-    # torch's own mean keeps its sum and its count in the dtype, where 16 bits overflow.
+    # On the CPU, torch's own mean over many rows overflows float16.
     losses = torch.nn.functional.cross_entropy(logits, targets, reduction="none")
     return (losses.sum(dtype=torch.float32) / (targets != -100).sum()).to(logits.dtype)
