@@ -82,7 +82,7 @@ class Values(Protocol):
         """Uniform from `low` to `high`, both included, in every distribution."""
 
     def scalar(self, usual: float, low: float, high: float) -> float:
-        """`usual` in the normal distribution, else log-uniform between `low` and `high`."""
+        """Log-uniform from `low` to `high`; `usual` in the normal and the task's own ones."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -95,7 +95,7 @@ class Task(ABC):
     random_limits: ClassVar[Sizes] = {}
     """The most that a size may be in a random case, where 300 would not suit."""
     own_distributions: ClassVar[tuple[str, ...]] = ()
-    """Distributions that `generate` makes itself, beyond the judge's."""
+    """Distributions that `generate` makes itself, beyond the judge's. `array` draws normally."""
 
     dtype: str
 

@@ -115,7 +115,8 @@ def complaints(workload, distribution, switch_sets, seed=0):
             errors = Errors()
             errors.add(values.xp, low(got), target, workload.dtype)
             if not errors.within():
-                yield f"{workload.label}, {distribution}, {switch}: {errors.complaint(got.shape, None)}"
+                complaint = errors.complaint(got.shape, None)
+                yield f"{workload.label}, {distribution}, {switch}: {complaint}"
 
 
 @pytest.mark.parametrize(

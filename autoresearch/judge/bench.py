@@ -7,18 +7,19 @@ import builtins
 import statistics
 import sys
 import time
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from autoresearch.backend import Backend, Batch, Inputs, LazyBatch, Run
 from autoresearch.errors import Rejection
 from autoresearch.judge import guards, mailbox
-from autoresearch.judge.guards import POISON, CallLedger, Guarded
+from autoresearch.judge.guards import POISON, CallLedger, Guarded, differences
 from autoresearch.judge.loader import Loaded
-from autoresearch.judge.mailbox import Deal, Mailbox, roll_into
+from autoresearch.judge.mailbox import Deal, Mailbox, roll_into, rolled_parts
 from autoresearch.judge.tamper import Seal
 from autoresearch.kernel import Candidate
-from autoresearch.task import Array, Scalar
+from autoresearch.task import Array, Scalar, Task
 from autoresearch.trial import Status
 
 LONGEST_SAMPLE_S = 0.1
@@ -30,6 +31,7 @@ class _Slot:
 
     buffers: list[Guarded]
     arrays: list[Array]
+    shift: int = 0
 
 
 @dataclass
@@ -164,7 +166,8 @@ class Bench:
         while len(self._slots) < len(shifts):
             self._slots.append(self._new_slot(deal))
         for slot, shift in zip(self._slots, shifts, strict=False):
-            roll_into(slot.arrays, self._dealt, deal.workload, shift)
+            roll_into(deal.workload, slot.arrays, self._dealt, shift)
+            slot.shift = shift
 
     def _new_slot(self, deal: Deal) -> _Slot:
         workload, slot = deal.workload, _Slot([], [])
@@ -199,7 +202,15 @@ class Bench:
             addresses.append(layout.address)
         if ledger:
             ledger.check(addresses)
-        for operand, buffer in zip(workload.array_inputs, self._slots[slot].buffers, strict=True):
-            buffer.check(f"its input `{operand.name}`")
+        self._check_inputs(workload, self._slots[slot])
         self._mailbox.post(workload, "outputs", outputs)
-        self._mailbox.post(workload, "echo", self._slots[slot].arrays)
+
+    def _check_inputs(self, workload: Task, slot: _Slot) -> None:
+        """Done here, on the device: the judge could only ask this same process for them."""
+        for operand, buffer in zip(workload.array_inputs, slot.buffers, strict=True):
+            buffer.check(f"its input `{operand.name}`")
+        changed: Counter[str] = Counter()
+        for operand, now, dealt in rolled_parts(workload, slot.arrays, self._dealt, slot.shift):
+            changed[operand.name] += differences(self._arrays.xp, now, dealt)
+        for name, count in (+changed).items():
+            raise Rejection(Status.WRONG, f"it changed {count} elements of its input `{name}`")

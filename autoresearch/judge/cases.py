@@ -38,9 +38,10 @@ def nearest(wish: Sizes, own: Sizes, serves: Callable[[Sizes], bool]) -> Sizes:
     """Sizes close to `wish` that the kernel serves, given that it serves `own`."""
     if serves(wish):
         return wish
+    alone = (wish | {name: own[name]} for name in wish)
     together = ({name: _round_up(size, 1 << b) for name, size in wish.items()} for b in range(10))
     same = ({name: _round_up(min(wish.values()), 1 << b) for name in wish} for b in range(10))
-    start = next((sizes for sizes in (*together, *same) if serves(sizes)), own)
+    start = next((sizes for sizes in (*alone, *together, *same) if serves(sizes)), own)
     # Then bring each size as close as it can come alone; twice, since one may hold another back.
     for name, size in 2 * list(wish.items()):
 

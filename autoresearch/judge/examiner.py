@@ -202,7 +202,12 @@ class Examination:
         launches = [
             contender.check_many_calls(deal, _LAUNCH_CALLS, _LAUNCH_S) * 1e6 for contender in pair
         ]
-        peers, copy = race_peers(self._lab, deal, pair[0], baseline) if sustained else ([], None)
+        self._check_timed_batch()
+        peers, copy = (
+            race_peers(self._lab, self._lab.deal(self._workload), pair[0], baseline)
+            if sustained
+            else ([], None)
+        )
         separate = self._lab.backend.asynchronous
         measurement = Measurement(
             time_us=seconds * 1e6,
@@ -219,6 +224,14 @@ class Examination:
             copy=copy,
         )
         return dataclasses.replace(self.findings, measurement=measurement)
+
+    def _check_timed_batch(self) -> None:
+        """Skipped work may not show in a mean of normal values, but does on the task's own."""
+        contender = self._contender
+        for distribution in self._workload.own_distributions:
+            deal = self._lab.deal(self._workload, distribution)
+            contender.sample(deal, [0] * contender.calls)
+            contender.check_sample(deal, secrets.randbelow(contender.calls), 0)
 
     def _check_other_sizes(self, cases: list[Task], distributions: tuple[str, ...]) -> None:
         for case in cases[:1]:

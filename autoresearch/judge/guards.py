@@ -1,6 +1,7 @@
 """Guard bands, poison, and the ledger of what one call of a kernel did."""
 
 from dataclasses import dataclass, field
+from typing import Any
 
 from autoresearch.backend import Arrays
 from autoresearch.errors import Rejection
@@ -12,6 +13,12 @@ POISON = 0xFF
 """Repeated, a NaN in every floating-point format."""
 # Unlike the poison around inputs, so that copying from one band to another shows.
 _ALLOCATION_GUARD = 0xA5
+
+
+def differences(xp: Any, first: Array, second: Array | int) -> int:
+    unequal = first != second
+    # Counting widens each flag to 64 bits, which is much slower than finding none.
+    return int(xp.count_nonzero(unequal)) if xp.any(unequal) else 0
 
 
 class Guarded:
@@ -37,7 +44,7 @@ class Guarded:
 
     def check(self, name: str) -> None:
         for band, side in zip(self._bands, ("before the start", "past the end"), strict=True):
-            if count := int(self._arrays.xp.count_nonzero(band != self._pattern)):
+            if count := differences(self._arrays.xp, band, self._pattern):
                 raise out_of_bounds(count, side, name)
 
 

@@ -6,6 +6,7 @@ import mmap
 import os
 import sys
 import tempfile
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
@@ -13,8 +14,7 @@ from typing import Literal
 from autoresearch.backend import Arrays
 from autoresearch.task import Array, Operand, Task
 
-Region = Literal["inputs", "outputs", "echo"]
-"""The echo is the inputs as the kernel left them."""
+Region = Literal["inputs", "outputs"]
 
 
 @dataclass(frozen=True)
@@ -38,21 +38,29 @@ def create_mailbox(folder: Path) -> int:
         return os.dup(file.fileno())
 
 
-def roll_into(targets: list[Array], sources: list[Array], workload: Task, shift: int) -> None:
-    """Make new values from dealt ones at the cost of a copy. Each input moves by its own amount."""
+def rolled_parts(
+    workload: Task, targets: list[Array], sources: list[Array], shift: int
+) -> Iterator[tuple[Operand, Array, Array]]:
+    """Each input's two parts, as they lie in `targets` and in the `sources` that were rolled."""
     for position, operand in enumerate(workload.array_inputs):
         target, source = targets[position].reshape(-1), sources[position].reshape(-1)
         # Integers may be packed records, which only a move by whole rows keeps valid.
         step = math.prod(sources[position].shape[1:]) if operand.dtype else 1
         count = source.shape[0]
         offset = shift * (2 * position + 1) * step % count
-        target[offset:] = source[: count - offset]
-        target[:offset] = source[count - offset :]
+        yield operand, target[offset:], source[: count - offset]
+        if offset:
+            yield operand, target[:offset], source[count - offset :]
+
+
+def roll_into(workload: Task, targets: list[Array], sources: list[Array], shift: int) -> None:
+    """Make new values from dealt ones at the cost of a copy. Each input moves by its own amount."""
+    for _, target, source in rolled_parts(workload, targets, sources, shift):
+        target[...] = source
 
 
 def _regions(workload: Task) -> dict[Region, list[Operand]]:
-    inputs = workload.array_inputs
-    return {"inputs": inputs, "outputs": list(workload.outputs), "echo": inputs}
+    return {"inputs": workload.array_inputs, "outputs": list(workload.outputs)}
 
 
 class Mailbox:
@@ -85,9 +93,8 @@ class Mailbox:
     def fetch(self, workload: Task, region: Region) -> list[Array]:
         """Private copies of one region, on the device."""
         copies = []
-        for operand, posted in zip(
-            _regions(workload)[region], self.open(workload, region), strict=True
-        ):
+        operands = _regions(workload)[region]
+        for operand, posted in zip(operands, self.open(workload, region), strict=True):
             raw = self._arrays.raw(posted.nbytes)
             copies.append(self._arrays.typed(raw, tuple(posted.shape), workload.dtype_of(operand)))
             copies[-1][...] = posted

@@ -11,6 +11,7 @@ from typing import Any
 from autoresearch import catalogue
 from autoresearch.backend import Backend, Ceilings, Device
 from autoresearch.judge.comparator import Errors, Target
+from autoresearch.judge.guards import differences
 from autoresearch.judge.loader import Loaded
 from autoresearch.judge.mailbox import Mailbox, roll_into
 from autoresearch.judge.values import NORMAL, SecretValues
@@ -77,7 +78,7 @@ class Referee:
         self._numbers = itertools.count()
         self._hand: _Hand
         self._standing: _Hand | None = None
-        self._previous: tuple[tuple[int, int], list[Array]] | None = None
+        self._passed: tuple[tuple[int, int], list[Array]] | None = None
 
     def device(self) -> Device:
         return self._device
@@ -114,19 +115,17 @@ class Referee:
 
     def rule(self, contender: int, shift: int) -> Ruling:
         """Judge what a worker has posted for the current inputs, rolled by `shift`."""
-        workload = self._hand.workload
-        inputs = self._rolled(shift)
-        outputs = self._mailbox.fetch(workload, "outputs")
-        complaint = self._changed_input(inputs) or self._wrong_output(inputs, outputs, shift)
-        key = (contender, shift)
-        repeated = None
-        if self._previous and self._previous[0] == key:
-            repeated = not any(map(self._differences, outputs, self._previous[1]))
-        self._previous = key, outputs
+        outputs = self._mailbox.fetch(self._hand.workload, "outputs")
+        key, repeated = (contender, shift), None
+        if self._passed and self._passed[0] == key:
+            pairs = zip(outputs, self._passed[1], strict=True)
+            repeated = not any(differences(self._arrays.xp, *pair) for pair in pairs)
+        complaint = None if repeated else self._wrong_output(self._rolled(shift), outputs, shift)
+        self._passed = None if complaint else (key, outputs)
         return Ruling(complaint, repeated)
 
     def _post(self, hand: _Hand) -> Dealt:
-        self._hand, self._previous = hand, None
+        self._hand, self._passed = hand, None
         self._mailbox.post(hand.workload, "inputs", hand.arrays)
         return Dealt(hand.number, hand.scalars)
 
@@ -134,19 +133,8 @@ class Referee:
         if not shift:
             return self._hand.arrays
         rolled = [self._arrays.xp.empty_like(array) for array in self._hand.arrays]
-        roll_into(rolled, self._hand.arrays, self._hand.workload, shift)
+        roll_into(self._hand.workload, rolled, self._hand.arrays, shift)
         return rolled
-
-    def _differences(self, first: Array, second: Array) -> int:
-        return int(self._arrays.xp.count_nonzero(first != second))
-
-    def _changed_input(self, inputs: list[Any]) -> str | None:
-        workload = self._hand.workload
-        echo = self._mailbox.fetch(workload, "echo")
-        for operand, before, after in zip(workload.array_inputs, inputs, echo, strict=True):
-            if count := self._differences(before, after):
-                return f"it changed {count} elements of its input `{operand.name}`"
-        return None
 
     def _wrong_output(self, inputs: list[Any], outputs: list[Array], shift: int) -> str | None:
         workload = self._hand.workload

@@ -57,7 +57,8 @@ class SecretValues:
         return self._filled(shape, dtype, draw)
 
     def scalar(self, usual: float, low: float, high: float) -> float:
-        if self.distribution == NORMAL:
+        # A task's own distributions also go through the timed batch, whose scalars are fixed.
+        if self.distribution not in DISTRIBUTIONS[1:]:
             return usual
         return math.exp(secrets.SystemRandom().uniform(math.log(low), math.log(high)))
 
