@@ -81,7 +81,7 @@ class Errors:
     def complaint(self, shape: tuple[int, ...], library: "Errors | None") -> str:
         """Why errors that are not `within` the limits fail."""
         worst, overall = self._limits(library)
-        where = list(_unravel(self.worst_at, shape))
+        where = list(_unravel(self.worst_at, shape)) or "it"
         example = f"{where} is {self.worst_got:.6g} and should be {self.worst_wanted:.6g}"
         if self.not_numbers:
             return (
