@@ -6,12 +6,17 @@ import secrets
 import numpy as np
 import pytest
 
+from autoresearch import catalogue
 from autoresearch.backend import Device
 from autoresearch.backends.cpu_c.backend import CpuC
+from autoresearch.backends.cuda_triton.backend import CudaTriton
 from autoresearch.cli import config
+from autoresearch.export.best import standalone
 from autoresearch.judge import cases, referee
+from autoresearch.judge.loader import Loaded
 from autoresearch.judge.mailbox import Mailbox, create_mailbox, roll_into
 from autoresearch.judge.values import DISTRIBUTIONS
+from autoresearch.kernel import Candidate, Kernel
 from autoresearch.numpy_arrays import NumpyArrays
 from autoresearch.task import Operand
 from autoresearch.tasks import attention, cross_entropy, swiglu_mlp
@@ -160,3 +165,34 @@ def test_counts_follow_the_mask_the_groups_and_each_operands_dtype():
     assert USUAL["cross_entropy"].bytes == 4096 * 32000 * 2 + 4096 * 8 + 2
     assert USUAL["decode_attention"].bytes == 2 * (8 * 8192 + 32) * 128 * 2 + 4
     assert USUAL["rope"].bytes == (2 * 2 * 32 + 1) * 2048 * 128 * 2
+
+
+@pytest.mark.triton
+@pytest.mark.parametrize(
+    ("name", "shapes", "label_type", "served"),
+    [
+        ("rope", [(2, 3, 5, 8), (5, 4), (5, 4)], None, True),
+        ("rope", [(2, 3, 5, 8), (5, 1), (5, 1)], None, False),
+        ("attention", [(1, 6, 5, 8), (1, 2, 5, 8), (1, 2, 5, 8)], None, True),
+        ("attention", [(1, 6, 5, 8), (1, 4, 5, 8), (1, 4, 5, 8)], None, False),
+        ("attention", [(1, 6, 5, 8), (1, 0, 5, 8), (1, 0, 5, 8)], None, False),
+        ("decode_attention", [(1, 6, 1, 8), (1, 2, 5, 8), (1, 2, 5, 8), (1,)], "int32", True),
+        ("decode_attention", [(1, 6, 2, 8), (1, 2, 5, 8), (1, 2, 5, 8), (1,)], "int32", False),
+        ("cross_entropy", [(3, 5), (3,)], "int64", True),
+        ("cross_entropy", [(3, 5), (3,)], "int32", False),
+    ],
+)
+def test_best_py_gives_its_kernel_only_the_tasks_own_inputs(
+    name, shapes, label_type, served, monkeypatch
+):
+    import torch
+
+    guard = "def _accepts(array, dtype):\n    return array.dtype == dtype\n"
+    monkeypatch.setattr(CudaTriton, "export_guard", lambda *_: guard)
+    library = Kernel.parse("library", '"""A library"""\nimport torch\ndef run(*_): return False')
+    monkeypatch.setattr(catalogue, "baselines", lambda *_: [library])
+    kernel = Candidate(Kernel.parse("k.py", "def run(*_): return True"), {})
+    best = standalone(kernel, USUAL[name], CudaTriton(), CARD)
+    inputs = [torch.zeros(shape, dtype=torch.float16) for shape in shapes]
+    inputs[-1] = inputs[-1].to(getattr(torch, label_type or "float16"))
+    assert Loaded(best.kernel, {}).bind(best, USUAL[name])(*inputs) is served
