@@ -17,8 +17,8 @@ class UnifiedArrays(NumpyArrays):
     """Allocates through MLX, so that new values reach the GPU with no upload."""
 
     def raw(self, size: int) -> Array:
-        # An axis of MLX counts to 2**31, so words reach further than bytes.
-        return bytes_of(mx.zeros((size // 4 + 1,), mx.uint32))[:size]
+        # An axis of MLX counts to 2**31, so words reach further than bytes. Pairs hold an int64.
+        return bytes_of(mx.zeros((size // 8 * 2 + 2,), mx.uint32))[:size]
 
 
 def bytes_of(array: mx.array) -> Array:
