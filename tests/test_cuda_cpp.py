@@ -1,6 +1,7 @@
 """CUDA C++ kernels: the helper against a driver that only takes notes, and the judge's path."""
 
 import ctypes
+import re
 import struct
 
 import pytest
@@ -17,7 +18,7 @@ from autoresearch.judge.specimens import Specimen
 from autoresearch.kernel import Candidate, Kernel
 from autoresearch.trial import Status
 
-from .support import cli, summary, trials
+from .support import ROOT, cli, summary, trials
 
 torch = pytest.importorskip("torch")
 pytest.importorskip("cuda.bindings")
@@ -186,6 +187,17 @@ def test_an_export_stands_alone_and_is_compiled_but_not_run(triton_examiner, tmp
     outcome = triton_examiner.quick(again, SOFTMAX, lab.build(again, SOFTMAX))
     assert outcome.status is Status.NOT_RUN
     assert "0 bytes spilled, 2048 shared" in outcome.message
+
+
+def test_the_manuals_kernel(triton_examiner):
+    lab = triton_examiner.lab
+    (source,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs/cuda.md").read_text(), re.S)
+    kernel = Kernel.parse("mine.py", source)
+    screen(kernel, BACKEND)
+    mine = Candidate(kernel, kernel.defaults)
+    workload = config.default_task("swiglu", BACKEND.name, rows=33, cols=1001)
+    outcome = triton_examiner.quick(mine, workload, lab.build(mine, workload))
+    assert outcome.status is (Status.OK if lab.device.timed else Status.NOT_RUN), outcome.message
 
 
 @pytest.mark.no_gpu

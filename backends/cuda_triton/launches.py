@@ -24,8 +24,9 @@ class Launches:
             return describe(kernel, *rest)
 
         def announced(function: helper._CudaFunction, *settings: Any) -> None:
-            function.load()  # Loading may wait for the card, so it must not come in between.
-            self._announce(settings[-1])
+            if self._listener:
+                function.load()  # Loading may wait for the card, so it must not come in between.
+                self._announce(settings[-1])
             launch(function, *settings)
 
         cuda_cpp.share_builds()
