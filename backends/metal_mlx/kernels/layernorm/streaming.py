@@ -105,13 +105,14 @@ const float scale = precise::rsqrt(variance + float(eps));
 for (uint col = 4 * id; col < cols; col += QUADS * stride) {
     const int count = int(cols - col);
     float4 values[QUADS];
+    float4 gains[QUADS];
+    float4 offsets[QUADS];
     load_step<QUADS, T>(values, x + start + col, stride, count, 0.0f);
+    load_step<QUADS, T>(gains, weight + col, stride, count, 0.0f);
+    load_step<QUADS, T>(offsets, bias + col, stride, count, 0.0f);
     UNROLL for (int i = 0; i < QUADS; i++) {
-        const uint at = col + i * stride;
-        const float4 gains = load_up_to4<T>(weight + at, count - i * stride, 0.0f);
-        const float4 offsets = load_up_to4<T>(bias + at, count - i * stride, 0.0f);
-        const float4 results = (values[i] - mean) * scale * gains + offsets;
-        store_up_to4<T>(y + start + at, count - i * stride, results);
+        const float4 results = (values[i] - mean) * scale * gains[i] + offsets[i];
+        store_up_to4<T>(y + start + col + i * stride, count - i * stride, results);
     }
 }
 """

@@ -70,13 +70,13 @@ const float4 s = load_up_to4<T>(sines + size_t(position) * PAIRS + pair, pairs);
 const size_t step = size_t(seq) * (2 * PAIRS);
 const size_t start = first_head * step + size_t(position) * (2 * PAIRS) + (INTERLEAVED + 1) * pair;
 
-// All the loads come first: the compiler may not move one past a store.
+// All the loads come first, with no branch between them. Heads past the end repeat the last one.
 float4 lows[HEADS];
 float4 highs[HEADS];
 UNROLL for (int i = 0; i < HEADS; i++) {
-    const bool exists = first_head + i < heads;
-    lows[i] = load_up_to4<T>(x + start + i * step, exists ? low_count : 0);
-    highs[i] = load_up_to4<T>(x + start + i * step + APART, exists ? high_count : 0);
+    auto from = x + start + min(uint(i), heads - 1 - first_head) * step;
+    lows[i] = load_up_to4<T>(from, low_count);
+    highs[i] = load_up_to4<T>(from + APART, high_count);
 }
 UNROLL for (int i = 0; i < HEADS; i++) {
     const float4 a = INTERLEAVED ? float4(lows[i].xz, highs[i].xz) : lows[i];
