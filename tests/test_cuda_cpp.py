@@ -3,6 +3,7 @@
 import ctypes
 import re
 import struct
+import sys
 
 import pytest
 
@@ -148,11 +149,11 @@ def test_a_build_is_made_once_for_all_workers(tmp_path, monkeypatch):
 
 
 def test_kernels_are_excused_where_they_cannot_be_built(monkeypatch):
-    assert cuda_cpp.imports(90) == {}
+    Loaded(plain(), cuda_cpp.imports(90))
     with pytest.raises(Rejection, match="needs an NVIDIA card"):
         Loaded(plain(), cuda_cpp.imports(0))
-    monkeypatch.setattr(cuda_cpp.importlib.util, "find_spec", lambda _: None)
-    with pytest.raises(Rejection, match="cuda-bindings: install") as raised:
+    monkeypatch.setitem(sys.modules, "cuda.bindings", None)
+    with pytest.raises(Rejection, match=r"cuda-bindings .*: install") as raised:
         Loaded(plain(), cuda_cpp.imports(90))
     assert raised.value.status is Status.NOT_RUN
 

@@ -32,7 +32,7 @@ def check(arguments: Arguments) -> int:
                 findings = _examine(kernel, settings, display)
         except Rejection as failure:
             if failure.status is Status.NOT_RUN:
-                raise UsageError(f"{path} needs its device to be checked: {failure}") from None
+                raise UsageError(f"{path} cannot be checked on this machine: {failure}") from None
             display.conclusion(title, f"{failure.status}: {failure.message}", [])
             failures.append(failure)
         else:

@@ -1,11 +1,10 @@
 """What workers add to the CUDA C++ helper: the shared cache, and an excuse where it cannot work."""
 
 import hashlib
-import importlib.util
 import os
 from collections.abc import Mapping
+from dataclasses import dataclass
 from pathlib import Path
-from typing import NoReturn
 
 import msgspec
 
@@ -14,7 +13,6 @@ from autoresearch.trial import Status
 
 from . import helper
 
-_PACKAGE = "autoresearch.backends.cuda_triton"
 _INSTALL = "install a CUDA build of torch, or autoresearch[nvrtc]"
 
 
@@ -39,30 +37,31 @@ def share_builds() -> None:
     helper.compile_cuda = cached
 
 
-class _Unusable:
-    """Stands for the package, so that a kernel which imports the helper learns why it cannot."""
+@dataclass(frozen=True)
+class _Package:
+    """Stands for ours, so that a kernel which imports the helper learns at once if it is no use."""
 
-    def __init__(self, reason: str) -> None:
-        self._reason = reason
+    capability: int
 
     @property
-    def cuda_kernel(self) -> NoReturn:
-        raise Rejection(Status.NOT_RUN, f"CUDA C++ needs {self._reason}")
+    def cuda_kernel(self) -> object:
+        if lack := _lack() if self.capability else "an NVIDIA card":
+            raise Rejection(Status.NOT_RUN, f"CUDA C++ needs {lack}")
+        return helper.cuda_kernel
 
 
 def imports(capability: int) -> Mapping[str, object]:
-    reason = _lack() if capability else "an NVIDIA card"
-    return {_PACKAGE: _Unusable(reason)} if reason else {}
+    return {"autoresearch.backends.cuda_triton": _Package(capability)}
 
 
 def _lack() -> str | None:
-    if not (importlib.util.find_spec("cuda") and importlib.util.find_spec("cuda.bindings")):
-        return f"the package cuda-bindings: {_INSTALL}"
-    from cuda.bindings import nvrtc
-    from cuda.pathfinder import find_nvidia_header_directory
-
     try:
+        from cuda.bindings import nvrtc
+        from cuda.pathfinder import find_nvidia_header_directory
+
         nvrtc.nvrtcVersion()
+    except ImportError:
+        return f"the packages cuda-bindings and cuda-pathfinder: {_INSTALL}"
     except RuntimeError:
         return f"the library NVRTC: {_INSTALL}"
     return None if find_nvidia_header_directory("cudart") else f"CUDA's headers: {_INSTALL}"
