@@ -18,24 +18,22 @@ def helper_import(line: str) -> re.Pattern[str]:
     return re.compile(rf"^{re.escape(line)}[ \t]*(?:#.*)?$", re.MULTILINE)
 
 
-def with_helpers_imported(source: str, backend: Backend) -> str:
-    """An unaltered helper in a `best.py` stands for its import. Lines keep their numbers."""
+def as_judged(source: str, backend: Backend) -> str:
+    """A kernel file's text in the form that is screened, run and stored.
+
+    Parts that the backend's own kernels share are pasted in, so that each is whole. An unaltered
+    helper in a `best.py` stands for its import, and the lines after it keep their numbers.
+    """
+    for part in (backend.folder / "kernels" / "parts").glob("*.*h"):
+        include = f'\n#include "parts/{part.name}"\n'
+        source = source.replace(include, "\n" + part.read_text(encoding="utf-8"))
     for line, inlined in backend.helpers.items():
         source = source.replace(inlined, line + "\n" * inlined.count("\n"))
     return source
 
 
-def with_parts(source: str, backend: Backend) -> str:
-    """Pastes in what the backend's own kernels share, so that each is whole from here on."""
-    for part in (backend.folder / "kernels" / "parts").glob("*.*h"):
-        line = f'\n#include "parts/{part.name}"\n'
-        source = source.replace(line, "\n" + part.read_text(encoding="utf-8"))
-    return source
-
-
 def load_kernel(path: Path, backend: Backend) -> Kernel:
-    source = with_parts(read_source(path), backend)
-    return Kernel.parse(path.name, with_helpers_imported(source, backend))
+    return Kernel.parse(path.name, as_judged(read_source(path), backend))
 
 
 def guide(backend: Backend) -> str:

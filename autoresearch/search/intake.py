@@ -35,7 +35,7 @@ def vet(
 ) -> Vetted:
     if source is None:
         return Vetted(proposal)
-    source = catalogue.with_helpers_imported(source, backend)
+    source = catalogue.as_judged(source, backend)
     vetted = Vetted(proposal, source)
     try:
         kernel = Kernel.parse(name, source)

@@ -20,7 +20,7 @@ from autoresearch.backends.cuda_triton import cuda_kernel
 
 SPACE = {
     "stages": [2, 3, 4],
-    "take_turns": [True, False],
+    "take_turns": [False, True],
     "paired": [True, False],
     "slack": [6, 0],
     "overlap": [True, False],
@@ -86,11 +86,13 @@ extern "C" __global__ __launch_bounds__(384, 1) void attention(
     if (warp == 8 && elected())
       while (work.next()) {
         feed(q_ring, q_buffer, q, work.head, work.tile);
-        for (int j = work.last_block(); j >= 0; j--) feed(k_ring, k_buffers, k, work.head / group, j);
+        for (int j = work.last_block(); j >= 0; j--)
+          feed(k_ring, k_buffers, k, work.head / group, j);
       }
     if (warp == 9 && elected())
       while (work.next())
-        for (int j = work.last_block(); j >= 0; j--) feed(v_ring, v_buffers, v, work.head / group, j);
+        for (int j = work.last_block(); j >= 0; j--)
+          feed(v_ring, v_buffers, v, work.head / group, j);
     return;
   }
 
@@ -122,18 +124,21 @@ extern "C" __global__ __launch_bounds__(384, 1) void attention(
     await_turn();
     mma_begin();
     UNROLL for (int i = 0; i < WIDTH / 16; i++)
-      Mma<128>::run<0>(scores, queries + 4 * i, keys + i / 4 * (SLAB_BYTES >> 4) + i % 4 * ALONG_ROW, i);
+      Mma<128>::run<0>(
+          scores, queries + 4 * i, keys + i / 4 * (SLAB_BYTES >> 4) + i % 4 * ALONG_ROW, i);
     mma_commit();
   };
   auto start_values = [&] {
     const u64 values = operand(v_buffers + v_ring.slot * TILE_BYTES, SLAB_BYTES);
     v_ring.await_full();
     mma_begin();
-    UNROLL for (int i = 0; i < 8; i++) Mma<WIDTH>::run<1>(out, weights + 4 * i, values + i * DOWN_ROWS, 1);
+    UNROLL for (int i = 0; i < 8; i++)
+      Mma<WIDTH>::run<1>(out, weights + 4 * i, values + i * DOWN_ROWS, 1);
     mma_commit();
   };
   auto finish_values = [&] {
-    v_ring.await_full();  // Passes at once. Its branch stops ptxas lifting the wait over the softmax.
+    // This passes at once, but its branch stops ptxas from lifting the wait over the softmax.
+    v_ring.await_full();
     mma_await<0>(), pin(out), pin(weights), release(v_ring);
   };
   auto softmax = [&](bool first) {
@@ -143,7 +148,8 @@ extern "C" __global__ __launch_bounds__(384, 1) void attention(
     float peak[2];
     UNROLL for (int r = 0; r < 2; r++) {
       const int last = CAUSAL ? warp * 16 + lane / 4 + 8 * r : (seq - 1) % 128;
-      const int limit = first ? __shfl_sync(~0u, last - lane % 4 * 2, lane) : 0;  // Or 64 tests are kept.
+      // The shuffle stops ptxas from keeping the results of 64 comparisons in registers.
+      const int limit = first ? __shfl_sync(~0u, last - lane % 4 * 2, lane) : 0;
       float part[4];
       UNROLL for (int j = 0; j < 32; j++) {
         float& score = scores[j / 2 * 4 + 2 * r + j % 2];
@@ -183,7 +189,8 @@ extern "C" __global__ __launch_bounds__(384, 1) void attention(
       UNROLL for (int i = 0; i < WIDTH / 32; i++) {
         u32 pairs[4];
         UNROLL for (int j = 0; j < 4; j++)
-          pairs[j] = pack(out[16 * i + 4 * j + 2 * r] * inverse, out[16 * i + 4 * j + 2 * r + 1] * inverse);
+          pairs[j] = pack(out[16 * i + 4 * j + 2 * r] * inverse,
+                          out[16 * i + 4 * j + 2 * r + 1] * inverse);
         store_matrices(own + lane % 8 * OUT_PITCH + lane / 8 * 16 + i * 64, pairs);
       }
       __syncwarp();

@@ -14,15 +14,13 @@ import torch
 from autoresearch.backends.cuda_triton import cuda_kernel
 
 SPACE = {
-    "block_m": [128, 64],
-    "block_n": [256, 128, 192, 64],
-    "cluster_m": [2, 1],
-    "cluster_n": [1, 2],
-    "group": [8, 4, 16, 2],
+    "tile": ["auto", "128x256", "128x192", "128x128", "128x64", "64x256", "64x128", "64x64"],
+    "shared_operand": ["b", "neither", "a"],
+    "group": [8, 4, 16],
     "even_waves": [True, False],
-    "stream": [False, True],
     "overlap": [True, False],
 }
+TILES = [(m, n) for m in (128, 64) for n in (256, 192, 128, 64)]
 
 SOURCE = r"""
 #include "parts/hopper.cuh"
@@ -69,25 +67,36 @@ def padded(matrix, macros, overlap):
     return scratch[:, :cols]
 
 
-def run(
-    a, b, bias=None, *, layout, block_m, block_n, cluster_m, cluster_n, group, even_waves, stream,
-    overlap,
-):  # fmt: skip
+@functools.lru_cache(1024)
+def tile_for(tile, m, n, processors):
+    def cost(height, width):  # Waves, each of which multiplies a tile and loads its edges.
+        waves = cdiv(cdiv(m, height) * cdiv(n, width), processors)
+        return waves * (height * width + 48 * (height + width))
+
+    if tile == "auto":
+        return min(TILES, key=lambda sides: cost(*sides))
+    return tuple(map(int, tile.split("x")))
+
+
+def run(a, b, bias=None, *, layout, tile, shared_operand, group, even_waves, overlap):
     linear = layout == "linear"
     (m, k), n = a.shape, b.shape[0 if linear else 1]
     c = a.new_empty((m, n))
+    processors = card(a.device).multi_processor_count
+    block_m, block_n = tile_for(tile, m, n, processors)
+    cluster_m, cluster_n = 1 + (shared_operand == "b"), 1 + (shared_operand == "a")
     stage_bytes, other_bytes = 128 * (block_m + block_n), block_m * (block_n + 8) + 256
     stages = min(16, (card(a.device).shared_memory_per_block_optin - other_bytes) // stage_bytes)
     b_rows = 32 if block_n // 64 % cluster_m else 64
     macros = {
         "T": a.dtype, "KIND": "f16" if a.dtype == torch.float16 else "bf16",
         "BLOCK_M": block_m, "BLOCK_N": block_n, "B_ROWS": b_rows, "STAGES": stages,
-        "CLUSTER_M": cluster_m, "CLUSTER_N": cluster_n, "GROUP": group, "STREAM": stream,
+        "CLUSTER_M": cluster_m, "CLUSTER_N": cluster_n, "GROUP": group,
         "LINEAR": linear, "BIASED": bias is not None, "ALIGNED": n % 8 == 0, "GATED": False,
     }  # fmt: skip
     cluster = cluster_m * cluster_n
     tiles = cdiv(m, block_m * cluster_m) * cdiv(n, block_n * cluster_n)
-    clusters = min(tiles, card(a.device).multi_processor_count // cluster)
+    clusters = min(tiles, processors // cluster)
     if even_waves:
         clusters = cdiv(tiles, cdiv(tiles, clusters))
     a, b = padded(a, macros, overlap), padded(b, macros, overlap)

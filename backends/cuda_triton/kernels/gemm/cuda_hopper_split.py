@@ -5,6 +5,8 @@ one launch, no scratch, and the same bits every time. It computes the transposed
 wgmma always takes 64 rows but as few as 8 columns.
 """
 
+import functools
+
 import torch
 
 from autoresearch.backends.cuda_triton import cuda_kernel
@@ -12,8 +14,8 @@ from autoresearch.backends.cuda_triton import cuda_kernel
 SPACE = {
     "block_n": [64, 128],
     "most_m": [128, 64, 256],
-    "splits": [2, 4, 1, 8],
-    "kilobytes": [100, 64, 200, 40],
+    "blocks_a_processor": [1, 2, 4],
+    "kilobytes": [100, 200, 64, 40],
     "overlap": [True, False],
 }
 
@@ -111,15 +113,23 @@ def supports(case, params):
         and case.k % 8 == 0
         and max(case.n, case.k) < 2**30
         and case.m <= 2048
-        and (case.m > params["most_m"] // 2 or params["most_m"] == 128)
+        and params["blocks_a_processor"] * params["kilobytes"] <= 200
     )
 
 
-def run(a, b, bias=None, *, layout, block_n, most_m, splits, kilobytes, overlap):
+@functools.cache
+def processors(device):
+    return torch.cuda.get_device_properties(device).multi_processor_count
+
+
+def run(a, b, bias=None, *, layout, block_n, most_m, blocks_a_processor, kilobytes, overlap):
     linear = layout == "linear"
     (m, k), n = a.shape, b.shape[0 if linear else 1]
     c = a.new_empty((m, n))
     block_m = min(most_m, max(8, 1 << (m - 1).bit_length()))
+    tiles = -(-m // block_m) * -(-n // block_n)
+    room = min(blocks_a_processor * processors(a.device) // tiles, k // 128)
+    splits = next(count for count in (8, 4, 2, 1) if count <= max(1, room))
     stage_bytes = 128 * (block_m + block_n)
     stages = max(2, 1024 * kilobytes // stage_bytes)
     buffer_bytes = max(stages * stage_bytes, 4 * block_m * (block_n + 4))
@@ -129,7 +139,7 @@ def run(a, b, bias=None, *, layout, block_n, most_m, splits, kilobytes, overlap)
         BUFFER_BYTES=buffer_bytes,
     )  # fmt: skip
     gemm(
-        -(-m // block_m) * -(-n // block_n) * splits, 2 * block_n + 32,
+        tiles * splits, 2 * block_n + 32,
         gemm.tensor_map(a, (block_m, 64)), gemm.tensor_map(b, (64, 64)), bias, c, m, n, k,
         shared=buffer_bytes + 16 * stages, cluster=splits, overlap=overlap,
     )  # fmt: skip

@@ -13,7 +13,7 @@ INLINE u32 shared_base() {
 }
 // Through a shuffle, so that the compiler knows it is the same in all lanes.
 INLINE int warp_index() { return __shfl_sync(~0u, threadIdx.x / 32, 0); }
-// True in one lane. Unlike `lane == 0`, it lets the copy engine's operands stay in uniform registers.
+// True in one lane. Unlike `lane == 0`, it leaves the copy engine's operands in uniform registers.
 INLINE bool elected() {
   u32 chosen;
   PTX("{ .reg .pred p; elect.sync _|p, -1; selp.u32 %0, 1, 0, p; }" : "=r"(chosen) :);
@@ -59,8 +59,9 @@ template <int SIZE> struct Ring {
   INLINE void advance() { if (++slot == SIZE) slot = 0, phase ^= 1; }
 };
 
-// The copy engine (TMA). With a mask, the box goes to each of those blocks of the cluster.
-#define COPY(rank) "cp.async.bulk.tensor." rank ".shared::cluster.global.mbarrier::complete_tx::bytes"
+// The copy engine (TMA). `share_box` delivers to each block of a cluster of BLOCKS.
+#define COPY(rank) \
+  "cp.async.bulk.tensor." rank ".shared::cluster.global.mbarrier::complete_tx::bytes"
 INLINE void prefetch(const TensorMap& map) { PTX("prefetch.tensormap [%0];" ::"l"(&map)); }
 INLINE void load_box(u32 to, const TensorMap& map, u32 barrier, int row, int col) {
   PTX(COPY("2d") " [%0], [%1, {%4, %3}], [%2];"
@@ -71,10 +72,10 @@ INLINE void load_box(u32 to, const TensorMap& map, u32 barrier, int plane, int r
       ::"r"(to), "l"(&map), "r"(barrier), "r"(plane), "r"(row), "r"(col));
 }
 template <int BLOCKS>
-INLINE void share_box(u32 to, const TensorMap& map, u32 barrier, int row, int col, int mask) {
+INLINE void share_box(u32 to, const TensorMap& map, u32 barrier, int row, int col) {
   if (BLOCKS == 1) return load_box(to, map, barrier, row, col);
   PTX(COPY("2d") ".multicast::cluster [%0], [%1, {%4, %3}], [%2], %5;"
-      ::"r"(to), "l"(&map), "r"(barrier), "r"(row), "r"(col), "h"((unsigned short)mask));
+      ::"r"(to), "l"(&map), "r"(barrier), "r"(row), "r"(col), "h"((short)((1 << BLOCKS) - 1)));
 }
 
 // Operands lie in slabs: rows of 64 elements, swizzled over 128 bytes. Where k runs down the
@@ -90,11 +91,13 @@ template <int N> struct Mma;
 #define LIST4 "%0,%1,%2,%3"
 #define LIST8 LIST4 ",%4,%5,%6,%7"
 #define LIST16 LIST8 ",%8,%9,%10,%11,%12,%13,%14,%15"
-#define TEN(t) ",%" #t "0,%" #t "1,%" #t "2,%" #t "3,%" #t "4,%" #t "5,%" #t "6,%" #t "7,%" #t "8,%" #t "9"
+#define TEN(t) ",%" #t "0,%" #t "1,%" #t "2,%" #t "3,%" #t "4,%" \
+  #t "5,%" #t "6,%" #t "7,%" #t "8,%" #t "9"
 #define LIST32 LIST16 ",%16,%17,%18,%19" TEN(2) ",%30,%31"
 #define LIST64 LIST32 ",%32,%33,%34,%35,%36,%37,%38,%39" TEN(4) TEN(5) ",%60,%61,%62,%63"
 #define LIST96 LIST64 ",%64,%65,%66,%67,%68,%69" TEN(7) TEN(8) ",%90,%91,%92,%93,%94,%95"
-#define LIST128 LIST96 ",%96,%97,%98,%99" TEN(10) TEN(11) ",%120,%121,%122,%123,%124,%125,%126,%127"
+#define LIST128 LIST96 ",%96,%97,%98,%99" TEN(10) TEN(11) \
+  ",%120,%121,%122,%123,%124,%125,%126,%127"
 #define SUMS4(i) "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3])
 #define SUMS8(i) SUMS4(i), SUMS4(i + 4)
 #define SUMS16(i) SUMS8(i), SUMS8(i + 8)
@@ -109,8 +112,10 @@ template <int N> struct Mma;
     asm volatile(WGMMA(N, R) "%" #A0 ", %" #B ", p, 1, 1, %" #A1 ", %" #TB "; }" \
                  : SUMS##R(0) : "r"(add), "l"(b), "n"(FLIP_B), "l"(a), "n"(FLIP_A)); } \
   template <int FLIP_B> static INLINE void run(float (&d)[R], const u32* a, u64 b, int add) { \
-    asm volatile(WGMMA(N, R) "{%" #A0 ",%" #A1 ",%" #A2 ",%" #A3 "}, %" #B ", p, 1, 1, %" #TB "; }" \
-                 : SUMS##R(0) : "r"(add), "l"(b), "n"(FLIP_B), "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3])); } };
+    asm volatile(WGMMA(N, R) "{%" #A0 ",%" #A1 ",%" #A2 ",%" #A3 "}, " \
+                 "%" #B ", p, 1, 1, %" #TB "; }" \
+                 : SUMS##R(0) : "r"(add), "l"(b), "n"(FLIP_B), \
+                   "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3])); } };
 DEFINE_MMA(8, 4, 5, 6, 7, 8, 9, 10)
 DEFINE_MMA(16, 8, 9, 10, 11, 12, 13, 14)
 DEFINE_MMA(32, 16, 17, 18, 19, 20, 21, 22)
@@ -120,12 +125,22 @@ DEFINE_MMA(192, 96, 97, 98, 99, 100, 101, 102)
 DEFINE_MMA(256, 128, 129, 130, 131, 132, 133, 134)
 INLINE void mma_begin() { PTX("wgmma.fence.sync.aligned;" ::); }
 INLINE void mma_commit() { PTX("wgmma.commit_group.sync.aligned;" ::); }
-template <int PENDING> INLINE void mma_await() { PTX("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING)); }
+template <int PENDING> INLINE void mma_await() {
+  PTX("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING));
+}
 // Stops the compiler from moving work on these registers across this point.
-template <int N> INLINE void pin(float (&d)[N]) { UNROLL for (int i = 0; i < N; i++) PTX("" : "+f"(d[i]) :); }
-template <int N> INLINE void pin(u32 (&d)[N]) { UNROLL for (int i = 0; i < N; i++) PTX("" : "+r"(d[i]) :); }
-template <int COUNT> INLINE void take_registers() { PTX("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(COUNT)); }
-template <int COUNT> INLINE void give_registers() { PTX("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(COUNT)); }
+template <int N> INLINE void pin(float (&d)[N]) {
+  UNROLL for (int i = 0; i < N; i++) PTX("" : "+f"(d[i]) :);
+}
+template <int N> INLINE void pin(u32 (&d)[N]) {
+  UNROLL for (int i = 0; i < N; i++) PTX("" : "+r"(d[i]) :);
+}
+template <int COUNT> INLINE void take_registers() {
+  PTX("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(COUNT));
+}
+template <int COUNT> INLINE void give_registers() {
+  PTX("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(COUNT));
+}
 
 INLINE u32 pack(float low, float high) {
   u32 pair;

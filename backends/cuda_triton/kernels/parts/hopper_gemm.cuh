@@ -17,7 +17,8 @@ struct Tiles {
             ((band % 2 ? wide - 1 - across : across) * CLUSTER_N + rank / CLUSTER_M) * OUT_N};
   }
 };
-#define EACH_TILE for (int tile = blockIdx.x / CLUSTER; tile < tiles.high * tiles.wide; tile += gridDim.x / CLUSTER)
+#define EACH_TILE \
+  for (int tile = blockIdx.x / CLUSTER; tile < tiles.high * tiles.wide; tile += gridDim.x / CLUSTER)
 
 // The eight elements that start `shift` elements into these sixteen.
 INLINE uint4 shifted(uint4 low, uint4 high, int shift) {
@@ -65,20 +66,19 @@ struct Outbox {
     uint4 values[ROWS], partners[ROWS];
     UNROLL for (int i = 0; i < ROWS; i += AT_ONCE) {
       values[i] = shared_at<uint4>(own + i * OUT_PITCH);
-      if (GATED || !ALIGNED) partners[i] = shared_at<uint4>(own + i * OUT_PITCH + (GATED ? BLOCK_N : 16));
+      if (GATED || !ALIGNED)
+        partners[i] = shared_at<uint4>(own + i * OUT_PITCH + (GATED ? BLOCK_N : 16));
     }
     UNROLL for (int i = 0; i < ROWS; i += AT_ONCE) {
       T* to = c + (long long)(row + first + i) * n + col;
-      const int head = ALIGNED ? 0 : -(int)((u64)to / 2) & 7;  // Elements before a 16-byte boundary.
+      const int head = ALIGNED ? 0 : -(int)((u64)to / 2) & 7;  // Before a 16-byte boundary.
       if (GATED) values[i] = gated(values[i], partners[i]);
       if (!ALIGNED) values[i] = shifted(values[i], partners[i], head);
       const bool inside = row + first + i < m;
-      if (inside && head + 8 * part + 8 <= width) {
-        if (STREAM) __stcs((uint4*)(to + head) + part, values[i]);
-        else ((uint4*)(to + head))[part] = values[i];
-      }
+      if (inside && head + 8 * part + 8 <= width) ((uint4*)(to + head))[part] = values[i];
       const int edge = part < head ? part : part + (max(width - head, 0) & ~7);
-      if (!ALIGNED && inside && edge < width) to[edge] = shared_at<T>(from + i * OUT_PITCH + 2 * edge);
+      if (!ALIGNED && inside && edge < width)
+        to[edge] = shared_at<T>(from + i * OUT_PITCH + 2 * edge);
     }
     sent += ROWS;
   }
@@ -103,23 +103,21 @@ extern "C" __global__ __launch_bounds__(128 * (CONSUMERS + 1), 1) void gemm(
   if (warp >= 4 * CONSUMERS) {
     if (CONSUMERS > 1) give_registers<40>();
     if (warp == 4 * CONSUMERS && elected()) {
-      // Blocks of a cluster that need the same operand each load a part of it for all.
+      // A cluster is a pair that shares one operand. Each block loads half of it for both.
       const int down = tiles.rank % CLUSTER_M, across = tiles.rank / CLUSTER_M;
-      const int same_rows = (CLUSTER_N > 1 ? 1 | 1 << CLUSTER_M : 1) << down;
-      const int same_cols = (1 << CLUSTER_M) - 1 << across * CLUSTER_M;
       await_inputs();
       EACH_TILE {
         const int2 at = tiles.corner(tile);
         for (int step = 0; step < steps; step++, ring.advance()) {
           const u32 stage = stages + ring.slot * STAGE_BYTES, a_row = across * BLOCK_M / CLUSTER_N;
           ring.claim(STAGE_BYTES);
-          share_box<CLUSTER_N>(stage + a_row * 128, a, ring.full(), at.x + a_row, step * 64, same_rows);
+          share_box<CLUSTER_N>(stage + a_row * 128, a, ring.full(), at.x + a_row, step * 64);
           UNROLL for (int i = 0; i < BLOCK_N / B_ROWS / CLUSTER_M; i++) {
             const int line = (i * CLUSTER_M + down) * B_ROWS;
             share_box<CLUSTER_M>(
                 stage + A_BYTES + line * 128, line < OUT_N ? b : b2, ring.full(),
                 LINEAR ? at.y + line % OUT_N : step * 64 + line % 64,
-                LINEAR ? step * 64 : at.y + line / 64 * 64, same_cols);
+                LINEAR ? step * 64 : at.y + line / 64 * 64);
           }
         }
       }

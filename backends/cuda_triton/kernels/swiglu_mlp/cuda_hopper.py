@@ -15,7 +15,7 @@ SPACE = {
     "up_n": [256, 128],
     "down_n": [256, 128, 192, 64],
     "up_group": [8, 4, 16],
-    "down_group": [8, 4, 2],
+    "down_group": [4, 8, 2],
     "cluster": [2, 1],
     "even_waves": [True, False],
     "overlap": [True, False],
@@ -56,7 +56,7 @@ def product(a, weights, block_n, group, cluster, even_waves, overlap):
     gemm = cuda_kernel(
         SOURCE, "gemm", T=a.dtype, KIND="f16" if a.dtype == torch.float16 else "bf16",
         BLOCK_M=BLOCK_M, BLOCK_N=block_n, B_ROWS=b_rows, STAGES=stages,
-        CLUSTER_M=cluster, CLUSTER_N=1, GROUP=group, STREAM=False,
+        CLUSTER_M=cluster, CLUSTER_N=1, GROUP=group,
         LINEAR=True, BIASED=False, ALIGNED=True, GATED=len(weights) == 2,
     )  # fmt: skip
     tiles = cdiv(m, BLOCK_M * cluster) * cdiv(n, block_n // len(weights))
