@@ -5,7 +5,7 @@ owns 64 queries. It starts the next block's scores together with the last block'
 the softmax while they run; with `take_turns`, one consumer's softmax also runs under the other's
 products. Keys are visited from the last block back, so only the first step needs a mask.
 
-Programs are persistent. With `paired`, each takes a long causal tile and then a short one.
+Programs are persistent. Each takes a long causal tile and then a short one, to even out the work.
 """
 
 import functools
@@ -25,9 +25,8 @@ from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 SPACE = {
-    "stages": [2, 3, 4],
+    "stages": [2, 3],
     "take_turns": [True, False],
-    "paired": [True, False],
     "overlap": [True, False],
 }
 
@@ -227,11 +226,11 @@ def by_head(tensor, rows):
     return TensorDescriptor.from_tensor(tensor.flatten(0, 1), [1, rows, tensor.shape[3]], LAYOUT)
 
 
-def run(q, k, v, *, causal, stages, take_turns, paired, overlap):
+def run(q, k, v, *, causal, stages, take_turns, overlap):
     batch, heads, seq, head_dim = q.shape
     o = torch.empty_like(q)
     tiles, most = batch * heads * -(-seq // BLOCK.value), processors(q.device)
-    span = 2 if paired and causal and tiles > most else 1
+    span = 2 if causal and tiles > most else 1
     attention[(min(-(-tiles // span), most),)](
         by_head(q, ROWS.value), by_head(k, BLOCK.value), by_head(v, BLOCK.value),
         by_head(o, ROWS.value), seq, tiles, span, heads // k.shape[1],

@@ -11,9 +11,8 @@ import torch
 from autoresearch.backends.cuda_triton import cuda_kernel
 
 SPACE = {
-    "packs": [2, 4, 1, 8],
+    "packs": [4, 2, 8],
     "threads": [256, 128, 512],
-    "streaming": [False, True],
     "overlap": [True, False],
 }
 
@@ -48,26 +47,28 @@ void rmsnorm(const BITS* x, const BITS* weight, BITS* y, long long rows, int col
     asm volatile("griddepcontrol.wait; griddepcontrol.launch_dependents;" ::: "memory");
 #endif
 
-    Pack held[PACKS] = {}, weights[PACKS];
+    // With plain loads, the compiler unpacks each inside its `if`, and so waits for each in turn.
+    BITS held[PACKS] = {}, weights[PACKS];
 #pragma unroll
     for (int i = 0; i < PACKS; ++i)
-        if (i < count) held[i].bits = STREAMING ? __ldcs(x + i * WIDTH) : x[i * WIDTH];
+        if (i < count) held[i] = __ldca(x + i * WIDTH);
     float squares = 0;
 #pragma unroll
     for (int i = 0; i < PACKS; ++i)
-        for (float value : held[i].values) squares += value * value;
+        for (float value : Pack{held[i]}.values) squares += value * value;
     // These arrive while the row's threads exchange their sums.
 #pragma unroll
     for (int i = 0; i < PACKS; ++i)
-        if (i < count) weights[i].bits = weight[i * WIDTH];
+        if (i < count) weights[i] = __ldca(weight + i * WIDTH);
     float scale = rsqrtf(across_row(squares) / cols + eps);
 
 #pragma unroll
     for (int i = 0; i < PACKS; ++i) {
-        Pack result;
+        if (i >= count) break;
+        Pack pack{held[i]}, gains{weights[i]};
         for (int j = 0; j < PACK; ++j)
-            result.values[j] = float(held[i].values[j]) * scale * float(weights[i].values[j]);
-        if (i < count) y[i * WIDTH] = result.bits;
+            pack.values[j] = float(pack.values[j]) * scale * float(gains.values[j]);
+        y[i * WIDTH] = pack.bits;
     }
 }
 """
@@ -90,14 +91,13 @@ def supports(case, params):
     )
 
 
-def run(x, weight, eps, *, packs, threads, streaming, overlap):
+def run(x, weight, eps, *, packs, threads, overlap):
     rows, cols = x.shape
     y = torch.empty_like(x)
     size, width = layout(cols * x.itemsize, packs)
     height = max(1, threads // width)
     kernel = cuda_kernel(
-        SOURCE, "rmsnorm", T=x.dtype, BITS=BITS[size], PACKS=packs, WIDTH=width, ROWS=height,
-        STREAMING=streaming,
-    )  # fmt: skip
+        SOURCE, "rmsnorm", T=x.dtype, BITS=BITS[size], PACKS=packs, WIDTH=width, ROWS=height
+    )
     kernel(-(-rows // height), (width, height), x, weight, y, rows, cols, eps, overlap=overlap)
     return y
