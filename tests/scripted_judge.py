@@ -12,7 +12,10 @@ from autoresearch.trial import Findings, Measurement, Outcome, Resources, Speedu
 
 
 def kernel(speed, *, fault=None, gains=(1,), design="plain"):
-    """Its speedup is `speed` times its parameter `gain`. `fault` is "quick" or "full"."""
+    """Its speedup is `speed` times its parameter `gain`. `fault` is "quick" or "full".
+
+    Or it is "company", and shows only in a file with another such kernel.
+    """
     body = "\n".join(f"    {design}_{letter} = x" for letter in "abcdefghijklmnopqrstuvwxyz")
     space = f"SPACE = {{'gain': {list(gains)}}}"
     return f"SPEED = {speed}\nFAULT = {fault!r}\n{space}\n\n\ndef run(x, gain):\n{body}\n"
@@ -70,6 +73,10 @@ class Examiner:
             return Outcome(Status.COMPILE_ERROR, "line 3: no such thing")
         speed = speed_of(candidate)
         return Outcome(Status.OK, "", 100 / speed, speed, 1, build.result())
+
+    def check_at_each(self, kernel, as_written, workloads):
+        if kernel.source.count("FAULT = 'company'") > 1:
+            raise Rejection(Status.WRONG, "they are at odds")
 
     def retime(self, candidate, workload):
         return speed_of(candidate)

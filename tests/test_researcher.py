@@ -64,6 +64,15 @@ def numbered():
     return lambda _: reply(kernel(next(speeds) / 1000))
 
 
+def test_requests_go_round_the_shapes_and_a_replay_keeps_them():
+    script = [reply(kernel(1.2)), reply(kernel(1.3))]
+    first, second = map(str, play(script, "task.shapes=[{rows:31},{rows:77}]"))
+    assert ("rows=31" in first, "rows=77" in first, "rows=77" in second) == (True, False, True)
+    assert main([f"replay={RUN}", "run=again"]) == 0
+    for folder in (RUN, Path("again")):
+        assert [each["best"]["speedup"] for each in summary(folder)["workloads"]] == [1.2, 1.3]
+
+
 def test_a_rewrite_is_tuned_judged_and_built_upon():
     tuned = kernel(0.5, gains=[1, 1.2, 1.6])
     edit = "Hypothesis: more\n<<<<<<< SEARCH\nSPEED = 0.5\n=======\nSPEED = 0.6\n>>>>>>> REPLACE"

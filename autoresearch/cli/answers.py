@@ -6,8 +6,8 @@ from typing import Any
 
 from autoresearch.cli.display import Display
 from autoresearch.report import wording
-from autoresearch.report.summary import best_file
 from autoresearch.research.evidence import Evidence
+from autoresearch.search.delivery import BEST
 from autoresearch.search.population import Member
 from autoresearch.search.submission import Receipt
 from autoresearch.trial import Status
@@ -17,10 +17,13 @@ def print_json(answer: dict[str, Any]) -> None:
     Display().say(json.dumps(answer, indent=2))
 
 
-def of_brief(evidence: Evidence, leader: Member | None, text: str) -> dict[str, Any]:
+def of_brief(
+    evidence: Evidence, leader: Member | None, shapes: list[dict[str, str]], text: str
+) -> dict[str, Any]:
     yardstick = evidence.conditions.yardsticks.get(evidence.workload.label)
     return {
         "workload": evidence.workload.label,
+        "shapes": shapes,
         "backend": evidence.backend.name,
         "device": evidence.conditions.device.name,
         "baseline": yardstick and {"name": yardstick.baseline, "time_us": yardstick.baseline_us},
@@ -41,6 +44,7 @@ def of_submission(evidence: Evidence, receipt: Receipt) -> dict[str, Any]:
         status = member.failure.status if member.failure else Status.NOT_RUN
     return {
         "name": rewrite.name,
+        "workload": rewrite.workload,
         "decision": "duplicate" if member and not rewrite.source_hash else decision,
         "status": status,
         "message": wording.rewrite_fate(rewrite, evidence.population),
@@ -70,7 +74,7 @@ def _best(evidence: Evidence) -> dict[str, Any] | None:
     measured = evidence.population.measurement
     return {
         "name": winner.name,
-        "file": str(evidence.folder.path / best_file(0)),
+        "file": str(evidence.folder.path / BEST),
         "verdict": measured.speedup.verdict if measured else "untimed",
         "time_us": measured and measured.time_us,
         "speedup": measured and measured.speedup.ratio,

@@ -17,7 +17,7 @@ _LITERAL = {
     "doctor": (),
     "list": (),
 }
-_WITH_JSON = ("brief", "submit")
+_FOR_AGENTS = ("brief", "submit")
 _SWITCHES = ("-m", "--multirun", "--resolve")
 _VALUED = ("--cfg", "-c", "--config-dir", "-cd", "--package", "-p")
 
@@ -30,6 +30,8 @@ class Arguments:
     flags: list[str] = field(default_factory=list)
     note: str = ""
     json: bool = False
+    shape: str | None = None
+    """Which of a run's shapes, counted from 1."""
 
     @property
     def sweep(self) -> bool:
@@ -42,9 +44,19 @@ class Arguments:
     def has(self, key: str) -> bool:
         return any(key_of(override) == key for override in self.overrides)
 
+    def place(self, labels: list[str]) -> int:
+        """Of the chosen shape, in the run's list of them."""
+        numbers = [str(number) for number in range(1, len(labels) + 1)]
+        if self.shape is None and len(labels) == 1:
+            return 0
+        if self.shape not in numbers:
+            listed = "; ".join(map("shape={} is {}".format, numbers, labels))
+            raise UsageError(f"say which of the run's shapes: {listed}")
+        return numbers.index(self.shape)
+
 
 def key_of(override: str) -> str:
-    return override.partition("=")[0]
+    return override.partition("=")[0].lstrip("+")
 
 
 def literal(text: str) -> str:
@@ -53,14 +65,17 @@ def literal(text: str) -> str:
     return "'" + re.sub(r"(\\*)('|$)", lambda m: 2 * m[1] + ("\\'" if m[2] else ""), text) + "'"
 
 
-def _override(key: str, value: str) -> str:
+def to_override(key: str, value: str) -> str:
     if key.lstrip("+").startswith("llm."):
         refuse_keys(key.lstrip("+"), value)
     if key in ("task", "backend"):
         value = value.lower()
     elif key == "llm.templates" and value != "null":  # A resume may come from another folder.
         value = literal(os.path.abspath(os.path.expanduser(value)))
-    free_form = "++" * key.startswith("llm.extra")  # Hydra would want to know the key.
+    elif key.startswith("task.") and value.count("[") > value.count("]") and "," in value:
+        raise UsageError(f"{key}={value} lacks its `]`: put a list that has spaces in quotes")
+    # Hydra would want to know these keys.
+    free_form = "++" * key.startswith(("llm.extra", "task.shapes"))
     return f"{free_form}{key}={value}"
 
 
@@ -78,6 +93,8 @@ def parse(words: list[str]) -> Arguments:
             parsed.json = True
         elif key == "note" and equals:
             parsed.note = value
+        elif key == "shape" and equals:
+            parsed.shape = value.strip()
         elif word.startswith("-"):
             raise UsageError(f"unknown flag {key!r}: settings are written key=value; see --help")
         elif any(key in keys for keys in _LITERAL.values()) and equals:
@@ -87,7 +104,7 @@ def parse(words: list[str]) -> Arguments:
         elif key.lstrip("+") in ("hydra.mode", "hydra.run.dir", "hydra.sweep.dir"):
             raise UsageError(f"{key} is not used here: give -m to sweep, and run= for the folder")
         elif equals:
-            parsed.overrides.append(_override(key, value.strip()))
+            parsed.overrides.append(to_override(key, value.strip()))
         elif parsed.command == "search" and word.lower() in _LITERAL:
             parsed.command = word.lower()
         else:
@@ -96,8 +113,12 @@ def parse(words: list[str]) -> Arguments:
     for key in {*parsed.paths, *["note"] * bool(parsed.note)} - {*_LITERAL[parsed.command]}:
         owner = next(command for command, keys in _LITERAL.items() if key in keys)
         raise UsageError(f"{key}= belongs to {owner}, not to {parsed.command}; see --help")
-    if parsed.json and parsed.command not in _WITH_JSON:
-        raise UsageError(f"--json belongs to {' and '.join(_WITH_JSON)}; a run has summary.json")
+    if parsed.command not in _FOR_AGENTS:
+        owners = " and ".join(_FOR_AGENTS)
+        if parsed.json:
+            raise UsageError(f"--json belongs to {owners}; a run has summary.json")
+        if parsed.shape is not None:
+            raise UsageError(f"shape= belongs to {owners}; a search takes task.shapes")
     if parsed.shows_config and "--resolve" not in parsed.flags:
         parsed.flags.append("--resolve")
     if parsed.sweep and parsed.command != "search":

@@ -8,6 +8,7 @@ from autoresearch.cli.arguments import Arguments
 from autoresearch.cli.display import Display
 from autoresearch.cli.launch import launch
 from autoresearch.errors import UsageError
+from autoresearch.report import wording
 from autoresearch.research.evidence import Evidence
 from autoresearch.research.prompts import Templates
 from autoresearch.search.population import Member, Population
@@ -23,22 +24,32 @@ def brief(arguments: Arguments) -> int:
 
     def job(values: dict[str, Any], overrides: list[str]) -> None:
         settings = config.build(resume.resumed(path, values, overrides))
-        folder, workload = RunFolder(path), settings.task
+        folder, labels = RunFolder(path), [each.label for each in settings.workloads]
         if (conditions := folder.conditions) is None:
             raise UsageError(f"{path} has no record of its device: go on with {where} once")
-        population = Population(folder, workload.label, [k for _, k in folder.starting_kernels])
+        place = 0 if arguments.shape is None else arguments.place(labels)
+        starts = [kernel for _, kernel in folder.starting_kernels]
+        populations = [Population(folder, label, starts) for label in labels]
+        shapes = list(map(_shape, labels, populations))
+        workload, population = settings.workloads[place], populations[place]
         evidence = Evidence(
             settings.backend, workload, settings.search, conditions, population, folder
         )
         leader = _leader(population)
-        text = Templates(settings.llm.templates).brief(evidence, leader, where)
+        text = Templates(settings.llm.templates).brief(evidence, leader, where, shapes, place + 1)
         if arguments.json:
-            answers.print_json(answers.of_brief(evidence, leader, text))
+            answers.print_json(answers.of_brief(evidence, leader, shapes, text))
         else:
             Display().say(text.rstrip())
 
     launch(job, arguments.flags, resume.with_stored_choices(path, arguments))
     return 0
+
+
+def _shape(label: str, population: Population) -> dict[str, str]:
+    winner = population.winner
+    state = winner and f"{winner.name}, {wording.verdict(population.measurement)}"
+    return {"workload": label, "state": state or "no kernel has passed the full check"}
 
 
 def _leader(population: Population) -> Member | None:

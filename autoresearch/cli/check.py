@@ -1,5 +1,7 @@
 """The check command: one kernel file, at its defaults, through the full tier."""
 
+import contextlib
+from collections.abc import Iterator
 from typing import Any
 
 from autoresearch import catalogue
@@ -13,6 +15,7 @@ from autoresearch.judge.examiner import Examiner
 from autoresearch.judge.lab import Lab
 from autoresearch.kernel import Candidate, Kernel
 from autoresearch.report import wording
+from autoresearch.task import Task
 from autoresearch.trial import Findings, Status
 
 
@@ -20,42 +23,58 @@ def check(arguments: Arguments) -> int:
     if "kernel" not in arguments.paths or not arguments.has("task"):
         raise UsageError("check needs a task and a file, such as: check task=softmax kernel=FILE")
     path = arguments.paths["kernel"]
-    failures: list[Rejection] = []
+    correct: list[bool] = []
 
     def job(values: dict[str, Any], _: list[str]) -> None:
         settings = config.build(values)
-        title = f"{path} as {settings.task.label}"
-        try:
-            with Display() as display:
+
+        def conclude(workload: Task, found: Findings | Rejection) -> None:
+            title = f"{path} as {workload.label}"
+            correct.append(isinstance(found, Findings))
+            if isinstance(found, Findings):
+                verdict = f"correct; {wording.verdict(found.measurement)}"
+                display.conclusion(title, verdict, wording.details(found))
+            elif found.status is Status.NOT_RUN:
+                raise UsageError(f"{path} cannot be checked on this machine: {found}") from None
+            else:
+                display.conclusion(title, f"{found.status}: {found.message}", [])
+
+        with Display() as display:
+            try:
                 named = arguments.has("backend")
                 kernel = screened_kernel(path, settings.backend, backend_named=named)
-                findings = _examine(kernel, settings, display)
-        except Rejection as failure:
-            if failure.status is Status.NOT_RUN:
-                raise UsageError(f"{path} cannot be checked on this machine: {failure}") from None
-            display.conclusion(title, f"{failure.status}: {failure.message}", [])
-            failures.append(failure)
-        else:
-            verdict = f"correct; {wording.verdict(findings.measurement)}"
-            display.conclusion(title, verdict, wording.details(findings))
+                with _opened(kernel, settings, display) as examiner:
+                    for workload in settings.workloads:
+                        conclude(workload, _examine(kernel, workload, examiner, display))
+            except Rejection as failure:
+                conclude(settings.task, failure)
 
     launch(job, arguments.flags, config.with_backend(arguments.overrides))
-    return 1 if failures else 0
+    return 0 if all(correct) else 1
 
 
-def _examine(kernel: Kernel, settings: config.Settings, display: Display) -> Findings:
-    workload, backend = settings.task, settings.backend
-    catalogue.baselines(backend, workload)
+@contextlib.contextmanager
+def _opened(kernel: Kernel, settings: config.Settings, display: Display) -> Iterator[Examiner]:
+    backend, workloads = settings.backend, settings.workloads
+    catalogue.baselines(backend, settings.task)
     display.doing("starting the judge")
-    with Lab(backend, settings.judge, settings.search.compilers, [workload]) as lab:
-        lab.admit(workload)
-        if not lab.supported(kernel, workload, [kernel.defaults]):
-            raise UsageError(f"{kernel.excuse(workload)}; check it at settings that it serves")
+    with Lab(backend, settings.judge, settings.search.compilers, workloads) as lab:
+        for workload in workloads:
+            lab.admit(workload)
+            if not lab.supported(kernel, workload, [kernel.defaults]):
+                raise UsageError(f"{kernel.excuse(workload)}; check it at settings that it serves")
         display.started(lab.device)
         for warning in lab.warnings:
             display.warning(warning)
-        examiner = Examiner(lab)
-        display.doing("checking")
+        yield Examiner(lab)
+
+
+def _examine(
+    kernel: Kernel, workload: Task, examiner: Examiner, display: Display
+) -> Findings | Rejection:
+    lab = examiner.lab
+    display.doing("checking")
+    try:
         with examiner.full(Candidate(kernel, kernel.defaults), workload) as examination:
             if lab.device.timed:
                 display.doing("timing")
@@ -64,3 +83,5 @@ def _examine(kernel: Kernel, settings: config.Settings, display: Display) -> Fin
                 for warning in filter(None, [*baseline.warnings, lab.rivals()]):
                     display.warning(warning)
             return examination.measured(sustained=True)
+    except Rejection as failure:
+        return failure

@@ -12,6 +12,7 @@ from omegaconf.errors import OmegaConfBaseException
 
 import autoresearch
 from autoresearch.backend import Backend
+from autoresearch.cli import shapes
 from autoresearch.errors import UsageError, unknown
 from autoresearch.settings import Budget, JudgeSettings, LlmSettings, ModelSettings, SearchSettings
 from autoresearch.task import Task
@@ -29,7 +30,7 @@ OmegaConf.register_new_resolver(
 
 @dataclasses.dataclass(frozen=True)
 class Settings:
-    task: Task
+    workloads: tuple[Task, ...]
     backend: Backend
     budget: Budget
     search: SearchSettings
@@ -38,22 +39,30 @@ class Settings:
     seed: int
 
     @property
+    def task(self) -> Task:
+        return self.workloads[0]
+
+    @property
     def models(self) -> list[ModelSettings]:
         return [_structured("llm", entry, ModelSettings) for entry in self.llm.entries()]
 
 
 def resolved(config: DictConfig) -> dict[str, Any]:
-    return cast(dict[str, Any], OmegaConf.to_container(config, resolve=True))
+    values = cast(dict[str, Any], OmegaConf.to_container(config, resolve=True))
+    if isinstance(task := values.get("task"), dict) and shapes.is_list(task):
+        written = cast(dict[str, Any], OmegaConf.to_container(config.task))
+        task |= {key: value for key, value in written.items() if shapes.followed(value)}
+    return values
 
 
 def build(values: Mapping[str, Any]) -> Settings:
-    known = [field.name for field in dataclasses.fields(Settings)]
+    known = ["task", *(field.name for field in dataclasses.fields(Settings)[1:])]
     for key in values.keys() - known:
         raise unknown("key", key, known)
     if type(values["seed"]) is not int:
         raise UsageError(f"seed={values['seed']} must be a whole number")
     return Settings(
-        task=targeted("task", values["task"]),
+        workloads=_workloads(values["task"]),
         backend=targeted("backend", values["backend"]),
         budget=typed("budget", values["budget"], Budget),
         search=typed("search", values["search"], SearchSettings),
@@ -64,11 +73,27 @@ def build(values: Mapping[str, Any]) -> Settings:
 
 
 def targeted(group: str, values: Mapping[str, Any]) -> Any:
+    return typed(group, values, _target(group, values))
+
+
+def _workloads(values: Mapping[str, Any]) -> tuple[Task, ...]:
+    schema = _target("task", values)
+    distinct: dict[Task, None] = {}
+    for shape in shapes.expanded(values, schema.size_names):
+        distinct[typed("task", shape, schema)] = None
+        if len(distinct) > shapes.MOST:
+            raise UsageError(
+                f"a run takes at most {shapes.MOST} shapes, and lists of sizes multiply: name "
+                "the shapes that you want in task.shapes"
+            )
+    return tuple(distinct)
+
+
+def _target(group: str, values: Mapping[str, Any]) -> Any:
     try:
-        schema = hydra.utils.get_class(values["_target_"])
+        return hydra.utils.get_class(values["_target_"])
     except (KeyError, ImportError, ValueError) as error:
         raise UsageError(f"the {group}'s _target_ must name a class: {error}") from None
-    return typed(group, values, schema)
 
 
 def typed(group: str, values: Any, schema: type[T]) -> T:

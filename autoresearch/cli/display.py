@@ -2,6 +2,7 @@
 
 import os
 import time
+from collections.abc import Sequence
 from types import TracebackType
 from typing import Self
 
@@ -32,7 +33,8 @@ class _Console(Console):
 
 
 class Display(Observer):
-    def __init__(self, *, to_stderr: bool = False) -> None:
+    def __init__(self, workloads: Sequence[Task] = (), *, to_stderr: bool = False) -> None:
+        self._tags = wording.tags(workloads)
         self._console = _Console(highlight=False, soft_wrap=True, stderr=to_stderr)
         self._spinner = Spinner("dots")
         self._live = Live(self._spinner, console=self._console, transient=True)
@@ -83,7 +85,8 @@ class Display(Observer):
     def rewrite(self, rewrite: Rewrite, standing: Standing) -> None:
         parent = standing.population.members.get(rewrite.parent or "")
         origin = f", from {parent.name}" if parent else ""
-        self.say(f"{rewrite.name}{origin}, by {rewrite.author}: {rewrite.hypothesis}".rstrip(": "))
+        name = self._tagged(rewrite.name, standing)
+        self.say(f"{name}{origin}, by {rewrite.author}: {rewrite.hypothesis}".rstrip(": "))
         self.note("  " + wording.rewrite_fate(rewrite, standing.population).partition("\n")[0])
 
     def spending(self, cost: Cost) -> None:
@@ -91,6 +94,7 @@ class Display(Observer):
 
     def trial(self, trial: Trial, standing: Standing, spent: float) -> None:
         name = f"trial {trial.number}, {trial.kernel} {wording.settings(trial.params)}".strip()
+        name = self._tagged(name, standing)
         if standing.population.members[trial.source_hash].rewrite:
             pass  # It is told as a whole, once its tuning is over.
         elif trial.status not in (Status.OK, Status.UNFIT):
@@ -119,7 +123,7 @@ class Display(Observer):
         decision = "measured again" if again and verdict.findings else verdict.decision
         style = {"kept": "green", "reverted": "dim", "rejected": "red"}[verdict.decision]
         line = f"trial {trial.number} {decision} ({trial.kernel}): {verdict.message}"
-        self.say(line.removesuffix(": "), style)
+        self.say(self._tagged(line.removesuffix(": "), standing), style)
         if verdict.findings:
             self.say(
                 f"  against the baseline: {wording.verdict(verdict.findings.measurement)}", style
@@ -133,8 +137,12 @@ class Display(Observer):
         for label, text in lines:
             self.field(label, text)
 
+    def _tagged(self, text: str, standing: Standing) -> str:
+        tag = self._tags.get(standing.workload.label)
+        return f"[{tag}] {text}" if tag else text
+
     def _status(self, standing: Standing) -> str:
-        parts = [f"{len(standing.trials)} trials"]
+        parts = [self._tagged(f"{len(standing.trials)} trials", standing)]
         champion, baseline = standing.champion, standing.baseline
         if champion and (measured := champion.findings.measurement):
             parts.append(

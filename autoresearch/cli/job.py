@@ -15,9 +15,9 @@ from autoresearch.cli.kernel_file import screened_kernel
 from autoresearch.errors import Rejection, UsageError
 from autoresearch.report import wording
 from autoresearch.report.publish import publish
-from autoresearch.report.summary import best_file
 from autoresearch.research.replay import Replay
 from autoresearch.research.researcher import Researcher
+from autoresearch.search.delivery import BEST
 from autoresearch.search.loop import Author, Search
 from autoresearch.search.session import Plan, Result
 from autoresearch.store.folder import RunFolder, holds_run, open_run
@@ -28,7 +28,7 @@ def new_folder(name: str) -> Path:
 
 
 def has_winners(result: Result) -> bool:
-    return all(standing.champion for standing in result.standings)
+    return all(result.delivery(standing).held(standing) for standing in result.standings)
 
 
 def plan_for(values: dict[str, Any], settings: config.Settings, arguments: Arguments) -> Plan:
@@ -41,7 +41,7 @@ def plan_for(values: dict[str, Any], settings: config.Settings, arguments: Argum
         raise UsageError(str(failure)) from None
     return Plan(
         settings.backend,
-        (settings.task,),
+        settings.workloads,
         settings.budget,
         settings.search,
         settings.judge,
@@ -57,6 +57,8 @@ def run_job(
     values = resume.resumed(path, values, overrides)
     settings = config.build(values)
     plan, models = plan_for(values, settings, arguments), settings.models
+    if (trials := settings.budget.trials) and trials < (count := len(settings.workloads)):
+        raise UsageError(f"budget.trials={trials} is for all {count} shapes: give at least {count}")
     author: Author | None = None
     try:
         if "replay" in arguments.paths:
@@ -64,7 +66,7 @@ def run_job(
             author = Replay(original)
             starts = tuple(kernel for _, kernel in original.starting_kernels)
             plan = dataclasses.replace(plan, start=plan.start or starts)
-        with open_run(path) as folder, Display() as display:
+        with open_run(path) as folder, Display(settings.workloads) as display:
             if models and author is None:
                 display.doing("loading litellm")
                 author = Researcher(settings.llm, models, settings.budget, folder)
@@ -75,15 +77,25 @@ def run_job(
         if holds_run(path):
             again = "the same command" if arguments.sweep else "python -m autoresearch"
             where = shlex.quote(f"run={path.parent if arguments.sweep else path}")
-            state = "" if (path / best_file(0)).exists() else " before any kernel was kept"
+            state = "" if (path / BEST).exists() else " before any kernel was kept"
             Display().say(f"\nStopped{state}. To go on: {again} {where}")
         raise
-    for place, standing in enumerate(result.standings):
-        verdict, lines = wording.outcome(standing)
-        if standing.champion:
-            lines.append(("file", str(path / best_file(place))))
-        if result.usage.requests:
-            lines.append(("models", wording.usage(result.usage)))
-        lines.append(("report", str(path / "report.html")))
-        display.conclusion(f"{standing.workload.label} on {result.device.name}", verdict, lines)
+    _conclude(display, result, path)
     return result
+
+
+def _conclude(display: Display, result: Result, path: Path) -> None:
+    first, *others = result.standings
+    lines: list[tuple[str, str]] = []
+    if others:
+        for standing in result.standings:
+            outcome = wording.brief_outcome(standing, result.delivery(standing))
+            display.conclusion(standing.workload.label, *outcome)
+        title, verdict = first.workload.name, wording.overall(result.standings)
+    else:
+        title, (verdict, lines) = first.workload.label, wording.outcome(first)
+    lines += [("file", str(path / each.name)) for each in result.deliveries if each.kernel]
+    if result.usage.requests:
+        lines.append(("models", wording.usage(result.usage)))
+    lines.append(("report", str(path / "report.html")))
+    display.conclusion(f"{title} on {result.device.name}", verdict, lines)

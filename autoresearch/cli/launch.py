@@ -62,7 +62,11 @@ def _usage_error(error: Exception, overrides: list[str]) -> UsageError:
         group, _, name = error.missing_cfg_file.partition("/")
         return unknown(group, name, error.options)
     if isinstance(error, OverrideParseException):
-        return UsageError(f"cannot read {error.override!r}: write key=value, quoting odd values")
+        given = error.override.removeprefix("++")
+        mend = "key=value, quoting odd values"
+        if given.startswith("task.shapes"):
+            mend = "shapes as in 'task.shapes=[{m:16,n:4096},{m:128,n:14336}]'"
+        return UsageError(f"cannot read {given!r}: write {mend}")
     if found := re.search(r"Could not override '(.+?)'", text):
         keys = _keys(found[1].partition(".")[0], overrides)
         if found[1] in keys:  # Then one option of a sweep, or the user's own, lacks it.
@@ -72,7 +76,8 @@ def _usage_error(error: Exception, overrides: list[str]) -> UsageError:
             )
         return unknown("key", found[1], keys)
     if found := re.search(r"Ambiguous value for argument '(.+?)'", text):
-        return UsageError(f"{found[1]} gives several values: add -m to sweep over them")
+        listed = ", or put sizes in [] to tune them in one run" * found[1].startswith("task.")
+        return UsageError(f"{found[1]} gives several values: add -m to sweep over them{listed}")
     if isinstance(error, UnicodeDecodeError):
         return UsageError("a configuration file is not UTF-8: save it as UTF-8")
     lines = text.splitlines() or [repr(error.__cause__)]
@@ -82,8 +87,9 @@ def _usage_error(error: Exception, overrides: list[str]) -> UsageError:
 def _keys(group: str, overrides: list[str]) -> list[str]:
     groups = [path.name for path in config.CONF.iterdir() if config.choices(path.name)]
     if group not in groups:
-        return [*groups, "seed", "run", "start", "replay"]
+        return [*groups, "seed", "run", "start", "replay", "task.shapes"]
     options = config.choices(group)
     chosen = [option for name, option in options.items() if f"{group}={name}" in overrides]
     keys = {str(key) for option in chosen or options.values() for key in option}
+    keys |= {"shapes"} if group == "task" else set()
     return [f"{group}.{key}" for key in sorted(keys - {"name", "_target_", "defaults"})]

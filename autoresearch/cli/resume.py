@@ -7,8 +7,8 @@ from typing import Any
 
 import yaml
 
-from autoresearch.cli import config
-from autoresearch.cli.arguments import Arguments, key_of
+from autoresearch.cli import config, shapes
+from autoresearch.cli.arguments import Arguments, key_of, to_override
 from autoresearch.errors import UsageError
 from autoresearch.settings import OF_A_MODEL, OF_A_SERVER
 from autoresearch.store.folder import CONFIG, holds_run
@@ -23,6 +23,8 @@ def to_store(values: dict[str, Any], settings: config.Settings) -> str:
     for group in _CHOSEN:
         fields = dataclasses.asdict(getattr(settings, group))
         stored[group] = {"name": values[group]["name"]} | fields
+    listed = (*settings.task.size_names, shapes.SHAPES) if shapes.is_list(values["task"]) else ()
+    stored["task"] |= {key: values["task"][key] for key in listed if key in values["task"]}
     return yaml.safe_dump(stored, sort_keys=False, allow_unicode=True)
 
 
@@ -62,7 +64,8 @@ def of_replay(original: Path, arguments: Arguments) -> list[str]:
             _require_same_choice(original, stored, group, override.partition("=")[2])
     chosen = [f"{group}={stored[group]['name']}" for group in _CHOSEN if not arguments.has(group)]
     keys = {f"task.{key}": value for key, value in stored["task"].items() if key != "name"}
-    return chosen + [f"{key}={value}" for key, value in keys.items() if not arguments.has(key)]
+    left = {key: value for key, value in keys.items() if not arguments.has(key)}
+    return chosen + [to_override(key, shapes.as_override(value)) for key, value in left.items()]
 
 
 def _require_same_choice(folder: Path, stored: dict[str, Any], group: str, name: str) -> None:
@@ -75,7 +78,7 @@ def _require_same_choice(folder: Path, stored: dict[str, Any], group: str, name:
 def _changed(stored: dict[str, Any], key: str, given: dict[str, Any]) -> dict[str, Any]:
     """A group's values, with `key` as given."""
     old, new = stored.get(key), given.get(key)
-    if isinstance(old, dict) and isinstance(new, dict):
+    if isinstance(old, dict) and isinstance(new, dict) and key != shapes.SHAPES:
         new = old | new
     forgotten: tuple[str, ...] = ()
     if key == "model" and old not in (new, None):
@@ -95,19 +98,20 @@ def resumed(folder: Path, composed: dict[str, Any], overrides: list[str]) -> dic
     for group, keys in stored.items():
         if isinstance(keys, dict) and isinstance(composed.get(group), dict):
             values[group] = composed[group] | keys
+    values["task"][shapes.SHAPES] = stored["task"].get(shapes.SHAPES)
     unchanged, before = dict(values), config.build(values)
     for override in overrides:
-        group, key, *_ = f"{key_of(override).lstrip('+~')}.".split(".")
+        group, key, *_ = f"{key_of(override).lstrip('~')}.".split(".")
         if group not in composed or (group in _CHOSEN and not key):
             continue
         values[group] = _changed(values[group], key, composed[group]) if key else composed[group]
         if group in CHANGEABLE:
             continue
         alone = unchanged | {group: values[group]}
-        if getattr(config.build(alone), group) != getattr(before, group):
+        if config.build(alone) != before:
             was = stored.get(group, {}).get(key) if key else stored.get(group)
             raise UsageError(
-                f"{folder} was run with {key_of(override)}={was}, and only budget, llm and "
-                "search may change: give a new run="
+                f"{folder} was run with {key_of(override)}={shapes.as_override(was)}, and only "
+                "budget, llm and search may change: give a new run="
             )
     return values

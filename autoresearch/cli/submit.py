@@ -39,18 +39,19 @@ def submit(arguments: Arguments) -> int:
         values = resume.resumed(path, values, [o for o in overrides if not o.startswith("budget")])
         settings = config.build(values)
         plan = plan_for(values, settings, arguments)
+        place = arguments.place([workload.label for workload in plan.workloads])
         if not holds_run(path) and not arguments.has("backend") and source is not None:
             require_own_backend(file, settings.backend)
         minutes = None if given.minutes == AUTO else given.minutes
         budget = Budget(minutes, given.trials)
         plan = dataclasses.replace(plan, budget=budget, start=plan.start or ())
         templates = Templates(settings.llm.templates)
-        with open_run(path) as folder, Display(to_stderr=arguments.json) as display:
+        with open_run(path) as folder, Display(plan.workloads, to_stderr=arguments.json) as display:
             session = Session(plan, folder, display, functools.partial(publish, folder))
-            receipt = submit_kernel(session, proposal, source)
-            population = receipt.study.population
+            receipt = submit_kernel(session, place, proposal, source)
+            workload, population = plan.workloads[place], receipt.study.population
             evidence = Evidence(
-                plan.backend, settings.task, plan.search, session.conditions, population, folder
+                plan.backend, workload, plan.search, session.conditions, population, folder
             )
         answer = answers.of_submission(evidence, receipt)
         correct.append(answer["status"] is Status.OK)

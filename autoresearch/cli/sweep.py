@@ -30,7 +30,7 @@ def sweep(arguments: Arguments, overrides: list[str], folder: Path) -> int:
         result = None
         try:
             result = run_job(values, own, folder / name, arguments)
-            text = wording.outcome(result.standings[0])[0]
+            text = wording.overall(result.standings)
         except UsageError as error:
             text = f"error: {error}"
             display.say(text, "red")
@@ -41,9 +41,7 @@ def sweep(arguments: Arguments, overrides: list[str], folder: Path) -> int:
         if result is None or not has_winners(result):
             failures.append(name)
             return None
-        champion = result.standings[0].champion
-        measured = champion and champion.findings.measurement
-        return measured.speedup.ratio if measured else None
+        return wording.mean_speedup(result.standings)
 
     with writable_folder(folder):
         try:
@@ -65,7 +63,7 @@ def _names_jobs(override: str) -> bool:
 
 
 def _folder_name(overrides: list[str]) -> str:
-    name = ",".join(sorted(overrides))
+    name = ",".join(sorted(override.replace("++task.", "task.") for override in overrides))
     safe = re.sub(r"[^\w.,=+-]", "_", name)
     if safe == name and len(name) <= _LONGEST_NAME:
         return name

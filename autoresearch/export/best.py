@@ -1,13 +1,15 @@
-"""`best.py`: a kernel with its parameters built in, which needs only its framework."""
+"""`best.py`: winners with their parameters built in, which need only their framework."""
 
-import ast
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 import jinja2
 
 from autoresearch import catalogue
 from autoresearch.backend import Backend, Device
-from autoresearch.export.rename import renamed
+from autoresearch.export.rename import Globals, globals_of, renamed
 from autoresearch.kernel import Candidate, Kernel
 from autoresearch.task import Task
 
@@ -17,49 +19,99 @@ _TEMPLATE = jinja2.Template(
     trim_blocks=True,
     keep_trailing_newline=True,
 )
-# The full tier goes past 32-bit offsets only if the run's own size does.
 _UNCHECKED_ELEMENTS = 2**31
+_PUBLIC = ("run", "supports", "SPACE", "BUILT_IN")
+_FUTURE = re.compile(r"^from __future__ import [\w, ]+(?:#.*)?\n", re.MULTILINE)
+
+
+@dataclass(frozen=True)
+class Winner:
+    workload: Task
+    candidate: Candidate
+    lost: bool = False
+    """To the framework's own operation, which then runs in its place."""
+
+    @property
+    def most_elements(self) -> int | None:
+        """The full tier goes past 32-bit offsets only if the workload does."""
+        workload = self.workload
+        largest = max(map(workload.elements, (*workload.array_inputs, *workload.outputs)))
+        return _UNCHECKED_ELEMENTS if largest < _UNCHECKED_ELEMENTS else None
 
 
 def standalone(candidate: Candidate, workload: Task, backend: Backend, device: Device) -> Candidate:
     """The exported form, which is what the full tier judges. The kernel's lines stay in place."""
-    kernel, framework = candidate.kernel, catalogue.baselines(backend, workload)[0]
+    winners = [Winner(workload, candidate)]
+    return Candidate(combined(candidate.kernel.name, winners, backend, device), {})
+
+
+def combined(name: str, winners: Sequence[Winner], backend: Backend, device: Device) -> Kernel:
+    """One file for the winners of workloads that differ only in their sizes."""
+    kernels = list({each.candidate.kernel.hash: each.candidate.kernel for each in winners}.values())
     # An exported kernel can be exported again, so its earlier names must stay free.
     marks = ("_best", *(f"_best{number}" for number in range(2, 1000)))
-    mark = next(mark for mark in marks if mark + "_" not in kernel.source)
-    arrays = workload.array_inputs
-    huge = any(
-        workload.elements(operand) >= _UNCHECKED_ELEMENTS
-        for operand in (*arrays, *workload.outputs)
-    )
-    public = ("run", "supports", "SPACE", "BUILT_IN")
-    guard = backend.export_guard(workload, device).strip() + "\n"
-    guard_names = [node.name for node in ast.parse(guard).body if isinstance(node, ast.FunctionDef)]
-    source = _TEMPLATE.render(
-        mark=mark,
-        kernel=renamed(kernel.source, {name: f"{mark}_kernel_{name}" for name in public}).rstrip(),
-        framework=renamed(_without_docstring(framework.source), {"run": f"{mark}_framework"}),
-        guard=renamed(guard, {name: mark + name for name in guard_names}),
-        workload=workload,
-        arrays=arrays,
-        alias=backend.framework_alias,
-        places=_places(workload),
-        most_elements=None if huge else _UNCHECKED_ELEMENTS,
-        params=candidate.params,
-        has_supports=kernel.has_supports,
-        kernel_keywords=candidate.params | kernel.option_keywords(workload),
-        framework_keywords=framework.option_keywords(workload),
-        traits=device.traits,
-    )
-    return Candidate(Kernel.parse(kernel.name, source), {})
+    mark = next(mark for mark in marks if all(mark + "_" not in k.source for k in kernels))
+    prefixes = {
+        kernel.hash: f"{mark}_kernel{number if len(kernels) > 1 else ''}_"
+        for number, kernel in enumerate(kernels, start=1)
+    }
+    dispatch = _dispatch(winners, mark, prefixes, backend, device)
+    names = {kernel.hash: globals_of(kernel.source) for kernel in kernels}
+    fixed = [globals_of(dispatch), *_helpers_names(backend)]
+    parts = []
+    for kernel in kernels:
+        others = [*fixed, *(names[key] for key in names if key != kernel.hash)]
+        clashes = set(_PUBLIC).union(*map(names[kernel.hash].clashes, others))
+        source = renamed(kernel.source, {old: prefixes[kernel.hash] + old for old in clashes})
+        parts.append(source.rstrip())
+    if len(kernels) > 1:
+        futures = "".join(dict.fromkeys(line for part in parts for line in _FUTURE.findall(part)))
+        parts = [
+            f"# Kernel {number}: {kernel.name!r}\n\n{_FUTURE.sub('', part)}"
+            for number, (kernel, part) in enumerate(zip(kernels, parts, strict=True), start=1)
+        ]
+        parts[0] = futures + parts[0]
+    return Kernel.parse(name, "\n\n\n".join([*parts, dispatch]))
 
 
 def file_text(exported: Kernel, backend: Backend, header: list[str]) -> str:
     source = exported.source
     for line, inlined in backend.helpers.items():
-        source = inlined.join(catalogue.helper_import(line).split(source))
-    comments = "".join(f"# {' '.join(line.split())}\n" for line in header)
+        before, *after = catalogue.helper_import(line).split(source)
+        source = before + inlined * bool(after) + "".join(after)
+    comments = "".join(" ".join(["#", *line.split()]) + "\n" for line in header)
     return f"{comments}\n{source}"
+
+
+def _dispatch(
+    winners: Sequence[Winner], mark: str, prefixes: dict[str, str], backend: Backend, device: Device
+) -> str:
+    workload = winners[0].workload
+    framework = catalogue.baselines(backend, workload)[0]
+    guard = backend.export_guard(workload, device).strip() + "\n"
+    text: str = _TEMPLATE.render(
+        mark=mark,
+        winners=winners,
+        prefixes=prefixes,
+        framework=renamed(_without_docstring(framework.source), {"run": f"{mark}_framework"}),
+        guard=renamed(guard, {name: mark + name for name in globals_of(guard).own}),
+        workload=workload,
+        arrays=workload.array_inputs,
+        alias=backend.framework_alias,
+        places=_places(workload),
+        framework_keywords=framework.option_keywords(workload),
+        traits=device.traits,
+    )
+    return text
+
+
+def _helpers_names(backend: Backend) -> list[Globals]:
+    """What inlining adds to a file's names, beyond those that the import line gave it."""
+    found = []
+    for line, source in backend.helpers.items():
+        names, imported = globals_of(source), globals_of(line).borrowed
+        found.append(Globals(names.own - imported.keys(), names.borrowed | imported))
+    return found
 
 
 def _places(workload: Task) -> dict[str, str]:

@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import secrets
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from concurrent.futures import Future
 from statistics import median
 
@@ -17,7 +17,7 @@ from autoresearch.judge.process.child import Child
 from autoresearch.judge.statistics import median_ratio, speedup
 from autoresearch.judge.timing import Race, require_plausible
 from autoresearch.judge.values import DISTRIBUTIONS, NORMAL
-from autoresearch.kernel import Candidate
+from autoresearch.kernel import Candidate, Kernel
 from autoresearch.task import Task
 from autoresearch.trial import Findings, Measurement, Outcome, Resources, Speedup, Status
 
@@ -95,6 +95,34 @@ class Examiner:
         except Rejection:
             self.lab.require_disk()
             raise
+
+    def check_at_each(self, kernel: Kernel, as_written: Kernel, workloads: Sequence[Task]) -> None:
+        """Verify, in one fresh process, a file whose parts have each passed the full tier.
+
+        `as_written` is the same with its helpers inlined, and is called as a user would call it.
+        """
+        lab, candidate = self.lab, Candidate(kernel, kernel.defaults)
+        worker = lab.crew.fresh_worker()
+        try:
+            served = [each for each in workloads if lab.supported(kernel, each, [kernel.defaults])]
+            cases = dict.fromkeys(
+                case for each in served for case in lab.cases(candidate, each)[:2]
+            )
+            built = cases if lab.device.timed else served
+            for build in [lab.build(candidate, case) for case in built]:
+                build.result()
+            watched = Contender(lab, worker, candidate)
+            for case in cases:
+                watched.check_call(lab.deal(case))
+            if lab.device.timed:
+                plain = Contender(lab, worker, Candidate(as_written, {}, library=True))
+                for workload in workloads:
+                    plain.check_call(lab.deal(workload))
+        except Rejection:
+            lab.require_disk()
+            raise
+        finally:
+            lab.discard(worker)
 
     def duel(self, challenger: Contender, incumbent: Candidate, deal: Deal) -> Speedup | None:
         """The challenger's speedup over the incumbent; None if the incumbent itself fails."""

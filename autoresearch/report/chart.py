@@ -1,6 +1,7 @@
 """`progress.png`: each trial's speedup, and what was kept."""
 
 import io
+import math
 from collections.abc import Sequence
 
 from matplotlib.axes import Axes
@@ -11,9 +12,11 @@ from autoresearch.trial import Status, Verdict
 
 
 def progress_chart(standings: Sequence[Standing], verdicts: Sequence[Verdict]) -> bytes:
-    figure = Figure(figsize=(8, 4 * len(standings)), dpi=110, layout="constrained")
+    columns = 1 if len(standings) < 4 else 2
+    rows = math.ceil(len(standings) / columns)
+    figure = Figure(figsize=(8 * columns, 4 * rows), dpi=110, layout="constrained")
     for place, standing in enumerate(standings, start=1):
-        _draw(figure.add_subplot(len(standings), 1, place), standing, verdicts)
+        _draw(figure.add_subplot(rows, columns, place), standing, verdicts)
     image = io.BytesIO()
     figure.savefig(image, format="png")
     return image.getvalue()

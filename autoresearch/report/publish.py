@@ -8,30 +8,40 @@ import jinja2
 
 from autoresearch.export.best import file_text
 from autoresearch.report import table, wording
-from autoresearch.report.summary import best_file, summarise
+from autoresearch.report.summary import summarise
+from autoresearch.search.delivery import Delivery
 from autoresearch.search.session import Result
 from autoresearch.store.folder import RunFolder
 from autoresearch.text import printable
 
 
 def publish(folder: RunFolder, result: Result, with_report: bool) -> None:
-    for place, standing in enumerate(result.standings):
-        if standing.champion:
-            verdict, lines = wording.outcome(standing)
-            header = [
-                f"{standing.workload.label} on {result.device.name}, found by autoresearch",
-                verdict,
-                *(f"{label}: {text}" for label, text in lines),
-            ]
-            header = [printable(line) for line in header]
-            text = file_text(standing.champion.exported, result.backend, header)
-            folder.write(best_file(place), text.encode())
-        elif with_report and (earlier := folder.path / best_file(place)).exists():
-            earlier.replace(earlier.with_name(f"rejected_{earlier.name}"))
+    for delivery in result.deliveries:
+        path = folder.path / delivery.name
+        if delivery.kernel:
+            header = [printable(line) for line in _header(delivery, result.device.name)]
+            folder.write(delivery.name, file_text(delivery.kernel, result.backend, header).encode())
+        elif with_report and path.exists() and not any(s.champion for s in delivery.standings):
+            path.replace(path.with_name(f"rejected_{path.name}"))
     summary = json.dumps(summarise(result), indent=2, ensure_ascii=False)
     folder.write("summary.json", f"{summary}\n".encode())
     if with_report:
         _write_report(folder, result)
+
+
+def _header(delivery: Delivery, device: str) -> list[str]:
+    first, *others = delivery.standings
+    if not others:
+        verdict, lines = wording.outcome(first)
+        title = f"{first.workload.label} on {device}, found by autoresearch"
+        return [title, verdict, *(f"{label}: {text}" for label, text in lines)]
+    header = [f"{len(delivery.standings)} shapes on {device}, found by autoresearch"]
+    for standing in delivery.standings:
+        if delivery.held(standing):
+            verdict, lines = wording.brief_outcome(standing, delivery)
+            header += ["", standing.workload.label, verdict]
+            header += [f"{label}: {text}" for label, text in lines]
+    return header
 
 
 def _write_report(folder: RunFolder, result: Result) -> None:
@@ -44,6 +54,7 @@ def _write_report(folder: RunFolder, result: Result) -> None:
     outcomes = []
     for standing in result.standings:
         verdict, lines = wording.outcome(standing)
+        lines += wording.route(standing, result.delivery(standing))
         if standing.baseline and standing.ceilings:
             lines.append(("libraries", wording.libraries(standing.baseline)))
             lines.append(("ceilings", wording.ceilings(standing.ceilings)))
@@ -53,6 +64,7 @@ def _write_report(folder: RunFolder, result: Result) -> None:
         device=result.device,
         warnings=result.warnings,
         outcomes=outcomes,
+        overall=len(outcomes) > 1 and wording.overall(result.standings),
         chart=base64.b64encode(chart).decode(),
         columns=table.COLUMNS,
         rows=rows,

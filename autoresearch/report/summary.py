@@ -4,6 +4,7 @@ import dataclasses
 from typing import Any
 
 from autoresearch import __version__
+from autoresearch.search.delivery import Delivery
 from autoresearch.search.progress import Standing
 from autoresearch.search.session import Result
 from autoresearch.store.folder import FORMAT
@@ -12,13 +13,9 @@ from autoresearch.trial import Speedup
 _FIGURES = ("time_us", "speedup", "speedup_low", "speedup_high")
 
 
-def best_file(place: int) -> str:
-    return f"best_{place + 1}.py" if place else "best.py"
-
-
 def summarise(result: Result) -> dict[str, Any]:
     """The top level describes the first workload, and counts the trials of all."""
-    workloads = [_workload(standing, place) for place, standing in enumerate(result.standings)]
+    workloads = [_workload(standing, result.delivery(standing)) for standing in result.standings]
     used = result.usage
     summary = {
         "format": FORMAT,
@@ -43,7 +40,7 @@ def _figures(time_us: float, speedup: Speedup) -> dict[str, Any]:
     return dict(zip(_FIGURES, (time_us, speedup.ratio, speedup.low, speedup.high), strict=True))
 
 
-def _workload(standing: Standing, place: int) -> dict[str, Any]:
+def _workload(standing: Standing, delivery: Delivery) -> dict[str, Any]:
     workload, champion, found = standing.workload, standing.champion, standing.baseline
     baseline: dict[str, Any] = {"name": found and found.name, "time_us": found and found.time_us}
     best: dict[str, Any] = dict.fromkeys(_FIGURES)
@@ -52,8 +49,10 @@ def _workload(standing: Standing, place: int) -> dict[str, Any]:
         verdict = "untimed"
         winner = standing.population.members[champion.trial.source_hash]
         line = [winner, *standing.population.ancestors(winner.rewrite)]
+        held = delivery.held(standing)
         best |= {
-            "file": best_file(place),
+            "file": held and delivery.name,
+            "runs": held and ("framework" if held.lost else "kernel"),
             "trial": champion.trial.number,
             "kernel": champion.trial.kernel,
             "lineage": [member.name for member in reversed(line)],

@@ -11,7 +11,7 @@ COLUMNS = (
     *("trial", "elapsed_s", "workload", "kernel", "params", "status"),
     *("time_us", "speedup", "decision", "message"),
 )
-REWRITE_COLUMNS = ("kernel", "parent", "author", "hypothesis", "result")
+REWRITE_COLUMNS = ("kernel", "workload", "parent", "author", "hypothesis", "result")
 
 
 def rows(trials: Sequence[Trial], verdicts: Sequence[Verdict]) -> list[list[str]]:
@@ -36,7 +36,7 @@ def rewrite_rows(population: Population) -> list[list[str]]:
     table = []
     for rewrite in population.rewrites:
         parent = population.members.get(rewrite.parent or "")
-        origin = [rewrite.name, parent.name if parent else "", rewrite.author]
+        origin = [rewrite.name, rewrite.workload, parent.name if parent else "", rewrite.author]
         table.append([*origin, rewrite.hypothesis, wording.rewrite_fate(rewrite, population)])
     return table
 

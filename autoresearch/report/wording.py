@@ -1,10 +1,16 @@
 """The sentences in which findings are told, alike in the terminal, the report and `best.py`."""
 
+import collections
+import statistics
+from collections.abc import Sequence
+
 from autoresearch.backend import Ceilings
 from autoresearch.judge.baseline import Baseline
 from autoresearch.rewrite import Cost, Rewrite, Usage
+from autoresearch.search.delivery import Delivery
 from autoresearch.search.population import Member, Population
 from autoresearch.search.progress import Standing
+from autoresearch.task import Task
 from autoresearch.trial import Findings, Measurement, Params, Resources
 
 
@@ -125,8 +131,51 @@ def outcome(standing: Standing) -> tuple[str, list[tuple[str, str]]]:
         return f"no kernel has passed the full check, in {len(standing.trials)} trials", []
     trial = champion.trial
     origin = f"{trial.kernel} {settings(trial.params)}".strip()
-    lines = [("kernel", f"{origin} (trial {trial.number} of {len(standing.trials)})")]
+    lines = [("kernel", f"{origin} (trial {trial.number}; {len(standing.trials)} tried)")]
     rewrite = standing.population.members[trial.source_hash].rewrite
     if rewrite and rewrite.hypothesis:
         lines.append(("idea", f"{rewrite.hypothesis} ({rewrite.author})"))
     return verdict(champion.findings.measurement), lines + details(champion.findings)
+
+
+def route(standing: Standing, delivery: Delivery) -> list[tuple[str, str]]:
+    """A line on what the file runs at this shape, if that is not the winner."""
+    if (held := delivery.held(standing)) and held.lost:
+        return [(delivery.name, "calls the framework here, which is faster")]
+    if standing.champion and not held:
+        return [(delivery.name, "does not hold this kernel")]
+    return []
+
+
+def brief_outcome(standing: Standing, delivery: Delivery) -> tuple[str, list[tuple[str, str]]]:
+    """For one shape of several."""
+    text, lines = outcome(standing)
+    kept = [line for line in lines if line[0] in ("kernel", "idea", "time", "sustained")]
+    return text, kept + route(standing, delivery)
+
+
+def mean_speedup(standings: Sequence[Standing]) -> float | None:
+    """The geometric mean, if every workload has a timed winner."""
+    measured = [standing.population.measurement for standing in standings]
+    ratios = [each.speedup.ratio for each in measured if each]
+    return statistics.geometric_mean(ratios) if len(ratios) == len(standings) else None
+
+
+def overall(standings: Sequence[Standing]) -> str:
+    if len(standings) == 1:
+        return outcome(standings[0])[0]
+    verdicts: collections.Counter[str] = collections.Counter()
+    for standing in standings:
+        measured = standing.population.measurement
+        unmeasured = "untimed" if standing.champion else "with no correct kernel"
+        verdicts[measured.speedup.verdict if measured else unmeasured] += 1
+    text = f"{len(standings)} shapes: {', '.join(f'{n} {word}' for word, n in verdicts.items())}"
+    mean = mean_speedup(standings)
+    return f"{text}; geometric mean {mean:.3f}× the best library" if mean else text
+
+
+def tags(workloads: Sequence[Task]) -> dict[str, str]:
+    """For each label, the words that tell it from the others: nothing, if it is alone."""
+    labels = [workload.label for workload in workloads]
+    common = set.intersection(*(set(label.split()) for label in labels)) if labels else set()
+    return {label: " ".join(w for w in label.split() if w not in common) for label in labels}

@@ -85,10 +85,18 @@ class Templates:
         for path in _SHIPPED.iterdir():
             self._render(path.name, None)
 
-    def brief(self, evidence: Evidence, parent: Member | None, run: str) -> str:
+    def brief(
+        self,
+        evidence: Evidence,
+        parent: Member | None,
+        run: str,
+        shapes: list[dict[str, str]],
+        shape: int,
+    ) -> str:
+        """`shape` is the number of the evidence's workload among the run's `shapes`."""
         others = [evidence.kernel(m) for m in evidence.population.designs() if m is not parent]
         values = evidence.constants() | evidence.state(parent) | {"others": others, "run": run}
-        return self._render("brief.md.j2", values)
+        return self._render("brief.md.j2", values | {"shapes": shapes, "shape": shape})
 
     def evidence(self, evidence: Evidence, member: Member) -> str:
         values = evidence.constants() | evidence.state(None) | {"kernel": evidence.kernel(member)}

@@ -65,7 +65,7 @@ class Leaders:
         for trial, verdict in self._standing.population.kept[-1:]:
             assert verdict.findings is not None
             self._standing.champion = Champion(
-                trial, self._exported(trial).kernel, verdict.findings
+                trial, self._candidate(trial), self._exported(trial).kernel, verdict.findings
             )
 
     def challenges(self, trial: Trial) -> bool:
@@ -146,7 +146,9 @@ class Leaders:
             self.restore()
             return self._examine(trial, self._standing.champion, sustained=sustained, again=True)
         if findings:
-            self._standing.champion = Champion(trial, exported.kernel, findings)
+            self._standing.champion = Champion(
+                trial, self._candidate(trial), exported.kernel, findings
+            )
         decision: Literal["kept", "reverted"] = "kept" if findings else "reverted"
         elapsed = self._meter.elapsed_s
         self._decide(trial, Verdict(trial.number, decision, elapsed, Status.OK, message, findings))

@@ -7,7 +7,7 @@ from autoresearch.search.study import Study
 from autoresearch.store.folder import RunFolder
 
 # Changing workload costs a new reference, so each keeps the device for a while.
-_SLICE_S = 5.0
+_SLICE_S, _SHORTEST_SLICE_S = 5.0, 0.01
 _PLATEAU = "tuning has reached a plateau (give budget.minutes to go on past it)"
 
 
@@ -78,6 +78,7 @@ class Search:
             self._author.close()
             for study in self._studies:
                 study.finish()
+            self._session.deliver()
             self._session.warn_of_rivals()
         except KeyboardInterrupt:
             self._author.close()
@@ -88,9 +89,10 @@ class Search:
         author = self._author
         while self._ended() is None:
             author.attend()
+            self._session.deliver(if_due=True)
             if active := [study for study in self._studies if not study.exhausted]:
-                study = min(active, key=lambda study: study.seconds)
-                self._give_slice(study, self._meter.trials_left / len(active))
+                study = min(active, key=lambda study: (bool(study.standing.trials), study.seconds))
+                self._give_slice(study, len(active))
             elif author.writing:
                 if not any(study.promote_if_due(idle=True) for study in self._studies):
                     author.wait()
@@ -105,8 +107,10 @@ class Search:
         for study in self._studies:
             study.abandon_builds()
 
-    def _give_slice(self, study: Study, trials: float) -> None:
-        until, last = study.seconds + _SLICE_S, len(study.standing.trials) + trials
+    def _give_slice(self, study: Study, sharers: int) -> None:
+        seconds = min(_SLICE_S, max(_SHORTEST_SLICE_S, self._meter.seconds_left / sharers))
+        until = study.seconds + seconds
+        last = len(study.standing.trials) + self._meter.trials_left / sharers
         while study.seconds < until and self._ended() is None:
             self._author.attend()
             study.propose(last - len(study.standing.trials), spare=self._author.ending is None)
@@ -122,7 +126,8 @@ class Search:
     def _ended(self) -> str | None:
         if self._meter.trials_left <= 0:
             return "budget.trials is reached"
-        # However short the budget, a run that has no trial yet gets one.
-        if self._meter.seconds_left <= self._closing_s() and self._session.folder.trials.records:
+        # However short the budget, a workload that has no trial yet gets one.
+        begun = all(study.standing.trials or study.exhausted for study in self._studies)
+        if self._meter.seconds_left <= self._closing_s() and begun:
             return "budget.minutes is reached"
         return None

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 from autoresearch.backend import Ceilings, Device
 from autoresearch.judge.baseline import Baseline
-from autoresearch.kernel import Kernel
+from autoresearch.kernel import Candidate, Kernel
 from autoresearch.rewrite import Cost, Rewrite
 from autoresearch.search.population import Population
 from autoresearch.task import Task
@@ -14,6 +14,7 @@ from autoresearch.trial import Findings, Trial, Verdict
 @dataclass(frozen=True)
 class Champion:
     trial: Trial
+    candidate: Candidate
     exported: Kernel
     findings: Findings
 

@@ -1,6 +1,7 @@
 """A run that is open on its device: the studies, what was measured of the device, the result."""
 
 import contextlib
+import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
@@ -16,12 +17,16 @@ from autoresearch.judge.profile import hardware_counters
 from autoresearch.kernel import Kernel
 from autoresearch.rewrite import Usage
 from autoresearch.search.budget import Meter
+from autoresearch.search.delivery import Delivery, deliveries
 from autoresearch.search.progress import Observer, Standing
 from autoresearch.search.study import Study
 from autoresearch.settings import Budget, JudgeSettings, SearchSettings
 from autoresearch.store.conditions import Conditions, Profile, Yardstick
 from autoresearch.store.folder import RunFolder
 from autoresearch.task import Task
+
+# A search goes on this many times as long as verifying a combined file took, before the next.
+_TUNING_PER_DELIVERY = 10
 
 
 @dataclass(frozen=True)
@@ -44,9 +49,13 @@ class Result:
     backend: Backend
     device: Device
     standings: list[Standing]
+    deliveries: list[Delivery]
     warnings: list[str]
     elapsed_s: float
     usage: Usage
+
+    def delivery(self, standing: Standing) -> Delivery:
+        return next(d for d in self.deliveries if any(s is standing for s in d.standings))
 
 
 Publish = Callable[[Result, bool], None]
@@ -65,6 +74,8 @@ class Session:
         self._publish = publish
         self._warnings: list[str] = []
         self._can_profile = True
+        self._deliveries: list[Delivery] = []
+        self._next_delivery = 0.0
 
     @contextlib.contextmanager
     def opened(self, meter: Meter) -> Iterator[None]:
@@ -99,6 +110,7 @@ class Session:
             for excuse in excuses:
                 self.observer.note(excuse)
             self.studies.append(study)
+        self._deliveries = deliveries([study.standing for study in self.studies])
         named = [(task, kernel) for task, group in self._starts.items() for kernel in group]
         self.folder.begin(lab.device.name, named, plan.config)
         self.conditions = self.folder.conditions or Conditions(lab.device)
@@ -117,11 +129,24 @@ class Session:
         standing.baseline = found = study.examiner.baseline(workload)
         self.observer.baseline(workload, found, standing.ceilings)
         for warning in found.warnings:
-            self.warn(warning)
+            self.warn(f"{warning} ({workload.label})" if len(self.studies) > 1 else warning)
         self.conditions.yardsticks[workload.label] = Yardstick(
             found.name, found.time_us, found.floor_s * 1e6, standing.ceilings
         )
         self.folder.keep_conditions(self.conditions)
+
+    def deliver(self, *, if_due: bool = False) -> None:
+        """Bring the file for a list of shapes up to date. It is written only once verified."""
+        start = time.monotonic()
+        if len(self.studies) == 1 or (if_due and start < self._next_delivery):
+            return
+        self.observer.doing("verifying the combined file at each shape")
+        for delivery in self._deliveries:
+            if (warnings := delivery.refresh(self.studies[0].examiner)) is not None:
+                for warning in warnings:
+                    self.warn(warning)
+                self.publish(final=False)
+        self._next_delivery = start + _TUNING_PER_DELIVERY * (time.monotonic() - start)
 
     def warn_of_rivals(self) -> None:
         if self.lab.device.timed and (warning := self.lab.rivals()):
@@ -136,7 +161,15 @@ class Session:
         standings = [study.standing for study in self.studies]
         backend, device = self.plan.backend, self.lab.device
         usage = Usage.of(self.folder.requests)
-        result = Result(backend, device, standings, self._warnings, self.meter.elapsed_s, usage)
+        result = Result(
+            backend,
+            device,
+            standings,
+            self._deliveries,
+            self._warnings,
+            self.meter.elapsed_s,
+            usage,
+        )
         self._publish(result, final)
         return result
 

@@ -18,11 +18,12 @@ class Receipt:
     study: Study
 
 
-def submit_kernel(session: Session, proposal: Proposal, source: str | None) -> Receipt:
+def submit_kernel(session: Session, place: int, proposal: Proposal, source: str | None) -> Receipt:
+    """To the workload at `place` in the run's list."""
     meter = Meter(session.plan.budget, session.folder, len(session.plan.workloads), with_model=True)
     with session.opened(meter):
         session.begin(rewriting=True)
-        study = session.studies[0]
+        study = session.studies[place]
         if source is not None and (parent := study.population.nearest(source)):
             proposal = dataclasses.replace(proposal, parent=parent.source_hash)
         rewrite, member = study.adopt(proposal, source)
@@ -30,9 +31,11 @@ def submit_kernel(session: Session, proposal: Proposal, source: str | None) -> R
         unjudged = member and (member in study.ladder.climbing or _unverified(member))
         if member is None or not unjudged:
             return Receipt(rewrite, member, study)
-        study.reinstate()
+        for each in session.studies:
+            each.reinstate()
         study.propose(max(1, meter.trials_left), spare=False)
-        session.measure_baseline(study)
+        for each in session.studies:  # The summary and the report are written anew for all.
+            session.measure_baseline(each)
         while study.building:
             study.step(patience_s=1.0)
             if meter.seconds_left <= 0 or meter.trials_left <= 0:
@@ -44,6 +47,7 @@ def submit_kernel(session: Session, proposal: Proposal, source: str | None) -> R
         if _unverified(member):
             study.examine(member)
         study.finish()
+        session.deliver()
         session.warn_of_rivals()
     session.publish(final=True)
     return Receipt(rewrite, member, study)
