@@ -14,7 +14,7 @@ from autoresearch.cli import config
 from autoresearch.cli.arguments import parse
 from autoresearch.cli.launch import launch
 from autoresearch.cli.main import main
-from autoresearch.errors import Rejection
+from autoresearch.errors import Rejection, UsageError
 from autoresearch.export.best import Winner, combined, file_text
 from autoresearch.judge.screen import screen
 from autoresearch.kernel import Candidate, Kernel
@@ -77,6 +77,9 @@ def test_a_file_may_hold_the_list(tmp_path):
     text = "defaults: [softmax, _self_]\ncols: 8\nshapes:\n  - {rows: [1, 2]}\n  - rows: 3\n"
     (tmp_path / "task/mine.yaml").write_text(text)
     assert shapes_of("task=mine", "-cd", str(tmp_path)) == [(1, 8), (2, 8), (3, 8)]
+    (tmp_path / "task/mine.yaml").write_text(text.partition("\n")[2])
+    with pytest.raises(UsageError, match="must name its task"):
+        shapes_of("task=mine", "-cd", str(tmp_path))
 
 
 def test_best_py_takes_each_input_to_the_nearest_winner_that_serves_it(tmp_path):

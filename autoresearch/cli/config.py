@@ -49,7 +49,10 @@ class Settings:
 
 def resolved(config: DictConfig) -> dict[str, Any]:
     values = cast(dict[str, Any], OmegaConf.to_container(config, resolve=True))
-    if isinstance(task := values.get("task"), dict) and shapes.is_list(task):
+    task = values.get("task", {"name": None})
+    if not isinstance(task, dict) or "name" not in task:
+        raise UsageError("a task's YAML file must name its task: begin `defaults: [gemm, _self_]`")
+    if shapes.is_list(task):
         written = cast(dict[str, Any], OmegaConf.to_container(config.task))
         task |= {key: value for key, value in written.items() if shapes.followed(value)}
     return values
