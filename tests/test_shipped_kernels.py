@@ -50,7 +50,7 @@ CASES = {
     ],
     "softmax": [ROWS, LONG_ROWS],
     "swiglu": [ROWS],
-    "swiglu_mlp": [{"m": 72, "dim": 136, "hidden": 200}, {"m": 3, "dim": 136, "hidden": 200}],
+    "swiglu_mlp": [{"m": m, "dim": 136, "hidden": 200} for m in (72, 3, 1)],
 }
 # How many kernels go through both tiers by default. The rest are slow.
 SAMPLED = {"cpu_c": 3, "cuda_triton": 1, "metal_mlx": 1}

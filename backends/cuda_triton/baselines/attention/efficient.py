@@ -5,7 +5,8 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 
 def supports(case, params):
-    return case.head_dim % 8 == 0
+    # Where the other backends run, they are far faster.
+    return (case.dtype == "float32" or case.device.capability < 80) and case.head_dim % 8 == 0
 
 
 def run(q, k, v, *, causal):

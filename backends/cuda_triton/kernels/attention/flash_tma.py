@@ -13,10 +13,10 @@ from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 SPACE = {
-    "block_m": [64, 128, 256],
-    "block_n": [64, 128, 32],
-    "warps": [4, 8, 16],
-    "stages": [2, 3, 4],
+    "block_m": [64, 128],
+    "block_n": [64, 128],
+    "warps": [4, 8],
+    "stages": [3, 2, 4],
     "overlap": [True, False],
 }
 BAND_BYTES = 1 << 23  # Of keys and values that are in use at once, and should stay in L2.
@@ -31,7 +31,7 @@ def supports(case, params):
         and case.head_dim in range(8, 257, 8)
         and 2 * (m + 2 * n * params["stages"]) * width < case.device.shared_memory
         and warps <= m // 16
-        and m * (n + width) // (32 * warps) <= (96 if warps == 16 else 192)
+        and m * (n + width) // (32 * warps) <= 192
     )
 
 

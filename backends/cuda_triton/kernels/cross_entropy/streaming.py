@@ -14,12 +14,7 @@ import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
-SPACE = {
-    "block": [4096, 2048, 8192, 16384],
-    "warps": [8, 4, 16],
-    "evict": ["", "evict_first"],
-    "overlap": [False, True],
-}
+SPACE = {"block": [4096, 2048, 8192], "warps": [8, 4, 16], "overlap": [False, True]}
 PROGRAMS_A_PROCESSOR, MOST_PIECES = 4, 1024
 LOG2_E = tl.constexpr(math.log2(math.e))
 # Finite, so that a tile of nothing but -inf gives zeros and not NaN.
@@ -30,7 +25,7 @@ IGNORED = tl.constexpr(-100)
 
 def supports(case, params):
     per_thread = params["block"] // (32 * params["warps"])
-    return 16 <= per_thread <= 64 and (case.device.capability >= 90 or not params["overlap"])
+    return 16 <= per_thread <= 32 and (case.device.capability >= 90 or not params["overlap"])
 
 
 @triton.jit
@@ -52,7 +47,7 @@ def power(exponent):
 @triton.jit
 def piece_losses(
     logits, targets, losses, cols,
-    VECTOR: tl.constexpr, BLOCK: tl.constexpr, EVICT: tl.constexpr, launch_pdl: tl.constexpr,
+    VECTOR: tl.constexpr, BLOCK: tl.constexpr, launch_pdl: tl.constexpr,
 ):  # fmt: skip
     """The log of a piece's sum of powers, less the label's logit."""
     if launch_pdl:
@@ -67,7 +62,7 @@ def piece_losses(
     lanes = tl.arange(0, BLOCK // VECTOR)[:, None] * VECTOR + tl.arange(0, VECTOR)[None, :]
     for step in range(piece, tl.cdiv(length, BLOCK), pieces):
         col = step * BLOCK + lanes
-        values = tl.load(logits + body + col, col < length, float("-inf"), eviction_policy=EVICT)
+        values = tl.load(logits + body + col, col < length, float("-inf"))
         values = values.to(tl.float32)
         new_tops = tl.maximum(tops, tl.max(values, 1))
         sums = sums * power(tops - new_tops) + tl.sum(power(values - new_tops[:, None]), 1)
@@ -106,14 +101,14 @@ def processors(device):
     return torch.cuda.get_device_properties(device).multi_processor_count
 
 
-def run(logits, targets, *, block, warps, evict, overlap):
+def run(logits, targets, *, block, warps, overlap):
     rows, cols = logits.shape
     wanted = PROGRAMS_A_PROCESSOR * processors(logits.device) // rows
     pieces = max(1, min(wanted, triton.cdiv(cols, block), MOST_PIECES))
     losses = logits.new_empty((rows, pieces), dtype=torch.float32)
     mean = logits.new_empty(())
     piece_losses[rows, pieces](
-        logits, targets, losses, cols, 16 // logits.itemsize, block, evict,
+        logits, targets, losses, cols, 16 // logits.itemsize, block,
         num_warps=warps, launch_pdl=overlap,
     )  # fmt: skip
     padded = triton.next_power_of_2(pieces)

@@ -14,10 +14,9 @@ import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 SPACE = {
-    "block": [64, 128, 32],
-    "programs": [2, 1, 4, 8],
-    "warps": [4, 2, 8],
-    "stages": [3, 2, 4],
+    "block": [32, 64, 128],
+    "programs": [2, 1, 4],
+    "stages": [3, 4, 6],
     "overlap": [False, True],
 }
 MOST_SPLITS, MERGED_AT_ONCE = 256, 2048
@@ -34,10 +33,9 @@ def tile(block, group, head_dim, itemsize):
 def supports(case, params):
     itemsize = 4 if case.dtype == "float32" else 2
     m, n, width = tile(params["block"], case.heads // case.kv_heads, case.head_dim, itemsize)
-    return (
-        (m + 2 * n * (params["stages"] - 1)) * width * itemsize <= case.device.shared_memory
-        and 8 <= params["block"] // params["warps"] <= 32
-        and (case.device.capability >= 90 or not params["overlap"])
+    shared_bytes = (m + 2 * n * (params["stages"] - 1)) * width * itemsize
+    return shared_bytes <= case.device.shared_memory and (
+        case.device.capability >= 90 or not params["overlap"]
     )
 
 
@@ -107,7 +105,7 @@ def processors(device):
     return torch.cuda.get_device_properties(device).multi_processor_count
 
 
-def run(q, k_cache, v_cache, lengths, *, block, programs, warps, stages, overlap):
+def run(q, k_cache, v_cache, lengths, *, block, programs, stages, overlap):
     (batch, kv_heads, seq, dim), heads = k_cache.shape, q.shape[1]
     group = heads // kv_heads
     height, block, width = tile(block, group, dim, q.itemsize)
@@ -122,7 +120,7 @@ def run(q, k_cache, v_cache, lengths, *, block, programs, warps, stages, overlap
     attend[tiles, splits](
         q, k_cache, v_cache, lengths, partials, logs, kv_heads, seq,
         group, dim, math.log2(math.e) / math.sqrt(dim), height, block, width,
-        num_warps=warps, num_stages=stages, launch_pdl=overlap,
+        num_warps=4, num_stages=stages, launch_pdl=overlap,
     )  # fmt: skip
     if splits > 1:
         padded = triton.next_power_of_2(splits)

@@ -1,7 +1,9 @@
 """Layer normalisation with whole rows in registers: memory is read once and written once.
 
-Short rows go several to a program, so that each program still moves enough bytes. A row's length
-comes as a count of vectors, which lets the compiler prove that its loads are aligned.
+Short rows go several to a program, so that each program still moves enough bytes. A row is held in
+parts of one vector a thread, so a length that is not a power of two wastes less than one part. It
+comes as a count of vectors, which lets the compiler prove that the loads are aligned.
+Loading the weight and bias `early` hides their latency, and costs registers.
 """
 
 import math
@@ -12,9 +14,9 @@ import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 SPACE = {
-    "elements": [4096, 2048, 8192, 1024],
-    "per_thread": [16, 32, 8, 64],
-    "evict": ["", "evict_first"],
+    "elements": [4096, 2048, 8192],
+    "per_thread": [32, 16, 8, 64],
+    "early": [True, False],
     "overlap": [False, True],
 }
 
@@ -24,9 +26,19 @@ def supports(case, params):
 
 
 @triton.jit
+def load_affine(weight, bias, row, cols, PART: tl.constexpr, PARTS: tl.constexpr):
+    affine = ()
+    for part in tl.static_range(PARTS):
+        # A load for each row is cheaper than one that is shared out through shared memory.
+        col = part * PART + tl.arange(0, PART)[None, :] + 0 * row
+        affine += ((tl.load(weight + col, col < cols), tl.load(bias + col, col < cols)),)
+    return affine
+
+
+@triton.jit
 def layernorm(
-    x, weight, bias, y, eps, rows, vectors,
-    VECTOR: tl.constexpr, ROWS: tl.constexpr, COLS: tl.constexpr, EVICT: tl.constexpr,
+    x, weight, bias, y, eps, rows, EARLY: tl.constexpr, vectors,
+    VECTOR: tl.constexpr, ROWS: tl.constexpr, PART: tl.constexpr, PARTS: tl.constexpr,
     launch_pdl: tl.constexpr,
 ):  # fmt: skip
     if launch_pdl:
@@ -34,23 +46,44 @@ def layernorm(
         gdc_launch_dependents()
     cols = vectors * VECTOR
     row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
-    col = tl.arange(0, COLS)[None, :]
-    offsets, inside = row * cols + col, (row < rows) & (col < cols)
-    values = tl.load(x + offsets, inside, 0.0, eviction_policy=EVICT).to(tl.float32)
-    centred = tl.where(col < cols, values - tl.sum(values, 1, keep_dims=True) / cols, 0.0)
-    scale = tl.rsqrt(tl.sum(centred * centred, 1, keep_dims=True) / cols + eps)
-    result = centred * scale * tl.load(weight + col, col < cols) + tl.load(bias + col, col < cols)
-    tl.store(y + offsets, result.to(y.dtype.element_ty), inside)
+    lanes = tl.arange(0, PART)[None, :]
+    values, centred, affine = (), (), ()
+    for part in tl.static_range(PARTS):
+        col = part * PART + lanes
+        offsets, inside = row * cols + col, (row < rows) & (col < cols)
+        values += (tl.load(x + offsets, inside, 0.0).to(tl.float32),)
+    if EARLY:
+        affine = load_affine(weight, bias, row, cols, PART, PARTS)
+    sums, squares = tl.zeros((ROWS, PART), tl.float32), tl.zeros((ROWS, PART), tl.float32)
+    for part in tl.static_range(PARTS):
+        sums += values[part]
+    mean = tl.sum(sums, 1, keep_dims=True) / cols
+    for part in tl.static_range(PARTS):
+        difference = values[part] - mean
+        if part == PARTS - 1:
+            difference = tl.where(part * PART + lanes < cols, difference, 0.0)
+        centred += (difference,)
+        squares += difference * difference
+    scale = tl.rsqrt(tl.sum(squares, 1, keep_dims=True) / cols + eps)
+    if not EARLY:
+        affine = load_affine(weight, bias, row, cols, PART, PARTS)
+    for part in tl.static_range(PARTS):
+        col = part * PART + lanes
+        offsets, inside = row * cols + col, (row < rows) & (col < cols)
+        result = centred[part] * scale * affine[part][0] + affine[part][1]
+        tl.store(y + offsets, result.to(y.dtype.element_ty), inside)
 
 
-def run(x, weight, bias, eps, *, elements, per_thread, evict, overlap):
+def run(x, weight, bias, eps, *, elements, per_thread, early, overlap):
     rows, cols = x.shape
     y = torch.empty_like(x)
     width, vector = triton.next_power_of_2(cols), math.gcd(cols, 8)
     height = min(max(1, elements // width), triton.next_power_of_2(rows))
     warps = min(16, max(1, height * width // (32 * per_thread)))
+    part = min(width, max(64, 256 * warps // height))
     layernorm[(triton.cdiv(rows, height),)](
-        x, weight, bias, y, eps, rows, cols // vector, vector, height, width, evict,
+        x, weight, bias, y, eps, rows, early,
+        cols // vector, vector, height, part, triton.cdiv(cols, part),
         num_warps=warps, launch_pdl=overlap,
     )  # fmt: skip
     return y

@@ -12,19 +12,14 @@ import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
-SPACE = {
-    "block": [4096, 2048, 8192, 16384],
-    "warps": [8, 4, 16],
-    "evict": ["", "evict_first"],
-    "overlap": [False, True],
-}
+SPACE = {"block": [4096, 2048, 8192], "warps": [8, 4, 16], "overlap": [False, True]}
 PROGRAMS_A_PROCESSOR, MOST_PIECES = 4, 1024
 LINE = tl.constexpr(64)  # Elements that fill whole cache lines.
 
 
 def supports(case, params):
     per_thread = params["block"] // (32 * params["warps"])
-    return 16 <= per_thread <= 64 and (case.device.capability >= 90 or not params["overlap"])
+    return 16 <= per_thread <= 32 and (case.device.capability >= 90 or not params["overlap"])
 
 
 @triton.jit
@@ -51,8 +46,7 @@ def combine(a, b, MAX: tl.constexpr):
 @triton.jit
 def reduce(
     x, y, cols,
-    MAX: tl.constexpr, VECTOR: tl.constexpr, BLOCK: tl.constexpr, EVICT: tl.constexpr,
-    launch_pdl: tl.constexpr,
+    MAX: tl.constexpr, VECTOR: tl.constexpr, BLOCK: tl.constexpr, launch_pdl: tl.constexpr,
 ):  # fmt: skip
     if launch_pdl:
         gdc_wait()
@@ -65,7 +59,7 @@ def reduce(
     lanes = tl.arange(0, BLOCK // VECTOR)[:, None] * VECTOR + tl.arange(0, VECTOR)[None, :]
     for step in range(piece, tl.cdiv(length, BLOCK), pieces):
         col = step * BLOCK + lanes
-        values = tl.load(x + body + col, col < length, nothing, eviction_policy=EVICT)
+        values = tl.load(x + body + col, col < length, nothing)
         totals = combine(totals, fold(values, 1, MAX), MAX)
     total = combine(fold(totals, 0, MAX), fold(edge, 0, MAX), MAX)
     tl.store(y + row * pieces + piece, total.to(y.dtype.element_ty))
@@ -86,14 +80,14 @@ def processors(device):
     return torch.cuda.get_device_properties(device).multi_processor_count
 
 
-def run(x, *, op, block, warps, evict, overlap):
+def run(x, *, op, block, warps, overlap):
     rows, cols = x.shape
     wanted = PROGRAMS_A_PROCESSOR * processors(x.device) // rows
     pieces = max(1, min(wanted, triton.cdiv(cols, block), MOST_PIECES))
     y = x.new_empty(rows)
     partials = y if pieces == 1 else x.new_empty((rows, pieces), dtype=torch.float32)
     reduce[rows, pieces](
-        x, partials, cols, op == "max", 16 // x.itemsize, block, evict,
+        x, partials, cols, op == "max", 16 // x.itemsize, block,
         num_warps=warps, launch_pdl=overlap,
     )  # fmt: skip
     if pieces > 1:

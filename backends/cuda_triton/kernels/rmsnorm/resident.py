@@ -1,7 +1,8 @@
 """RMS normalisation with whole rows in registers: memory is read once and written once.
 
-Short rows go several to a program, so that each program still moves enough bytes. A row's length
-comes as a count of vectors, which lets the compiler prove that its loads are aligned.
+Short rows go several to a program, so that each program still moves enough bytes. A row is held in
+parts of one vector a thread, so a length that is not a power of two wastes less than one part. It
+comes as a count of vectors, which lets the compiler prove that the loads are aligned.
 """
 
 import math
@@ -11,12 +12,7 @@ import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
-SPACE = {
-    "elements": [4096, 2048, 8192, 1024],
-    "per_thread": [16, 32, 8, 64],
-    "evict": ["", "evict_first"],
-    "overlap": [False, True],
-}
+SPACE = {"elements": [4096, 2048, 8192], "per_thread": [16, 32, 8, 64], "overlap": [False, True]}
 
 
 def supports(case, params):
@@ -26,7 +22,7 @@ def supports(case, params):
 @triton.jit
 def rmsnorm(
     x, weight, y, eps, rows, vectors,
-    VECTOR: tl.constexpr, ROWS: tl.constexpr, COLS: tl.constexpr, EVICT: tl.constexpr,
+    VECTOR: tl.constexpr, ROWS: tl.constexpr, PART: tl.constexpr, PARTS: tl.constexpr,
     launch_pdl: tl.constexpr,
 ):  # fmt: skip
     if launch_pdl:
@@ -34,22 +30,34 @@ def rmsnorm(
         gdc_launch_dependents()
     cols = vectors * VECTOR
     row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
-    col = tl.arange(0, COLS)[None, :]
-    offsets, inside = row * cols + col, (row < rows) & (col < cols)
-    values = tl.load(x + offsets, inside, 0.0, eviction_policy=EVICT).to(tl.float32)
-    weights = tl.load(weight + col, col < cols)
-    scale = tl.rsqrt(tl.sum(values * values, 1, keep_dims=True) / cols + eps)
-    tl.store(y + offsets, (values * scale * weights).to(y.dtype.element_ty), inside)
+    lanes = tl.arange(0, PART)[None, :]
+    values, weights = (), ()
+    for part in tl.static_range(PARTS):
+        col = part * PART + lanes
+        offsets, inside = row * cols + col, (row < rows) & (col < cols)
+        values += (tl.load(x + offsets, inside, 0.0).to(tl.float32),)
+        # A load for each row is cheaper than one that is shared out through shared memory.
+        weights += (tl.load(weight + col + 0 * row, inside),)
+    squares = tl.zeros((ROWS, PART), tl.float32)
+    for part in tl.static_range(PARTS):
+        squares += values[part] * values[part]
+    scale = tl.rsqrt(tl.sum(squares, 1, keep_dims=True) / cols + eps)
+    for part in tl.static_range(PARTS):
+        col = part * PART + lanes
+        offsets, inside = row * cols + col, (row < rows) & (col < cols)
+        tl.store(y + offsets, (values[part] * scale * weights[part]).to(y.dtype.element_ty), inside)
 
 
-def run(x, weight, eps, *, elements, per_thread, evict, overlap):
+def run(x, weight, eps, *, elements, per_thread, overlap):
     rows, cols = x.shape
     y = torch.empty_like(x)
     width, vector = triton.next_power_of_2(cols), math.gcd(cols, 8)
     height = min(max(1, elements // width), triton.next_power_of_2(rows))
     warps = min(16, max(1, height * width // (32 * per_thread)))
+    part = min(width, max(64, 256 * warps // height))
     rmsnorm[(triton.cdiv(rows, height),)](
-        x, weight, y, eps, rows, cols // vector, vector, height, width, evict,
+        x, weight, y, eps, rows,
+        cols // vector, vector, height, part, triton.cdiv(cols, part),
         num_warps=warps, launch_pdl=overlap,
     )  # fmt: skip
     return y

@@ -10,24 +10,23 @@ import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 SPACE = {
-    "pairs": [1024, 512, 2048],
+    "pairs": [1024, 2048, 512],
     "heads": [2, 1, 4],
     "warps": [4, 8],
-    "evict": ["", "evict_first"],
     "overlap": [False, True],
 }
 
 
 def supports(case, params):
     per_thread = params["pairs"] * params["heads"] // (32 * params["warps"])
-    return 4 <= per_thread <= 16 and (case.device.capability >= 90 or not params["overlap"])
+    return 8 <= per_thread <= 16 and (case.device.capability >= 90 or not params["overlap"])
 
 
 @triton.jit
 def rope(
     x, cos, sin, y, heads, seq,
     HALF: tl.constexpr, INTERLEAVED: tl.constexpr, HEADS: tl.constexpr, PAIRS: tl.constexpr,
-    EVICT: tl.constexpr, launch_pdl: tl.constexpr,
+    launch_pdl: tl.constexpr,
 ):  # fmt: skip
     if launch_pdl:
         gdc_wait()
@@ -40,12 +39,12 @@ def rope(
     if INTERLEAVED:
         col = 2 * first + tl.arange(0, 2 * PAIRS)[None, :]
         offsets, inside = 2 * pairs * head + col, (head < heads) & (col < 2 * pairs)
-        a, b = tl.load(x + offsets, inside, eviction_policy=EVICT).reshape(HEADS, PAIRS, 2).split()
+        a, b = tl.load(x + offsets, inside).reshape(HEADS, PAIRS, 2).split()
     else:
         offsets = 2 * pairs * head + pair + pair // HALF * HALF
         inside = (head < heads) & (pair < pairs)
-        a = tl.load(x + offsets, inside, eviction_policy=EVICT)
-        b = tl.load(x + offsets + HALF, inside, eviction_policy=EVICT)
+        a = tl.load(x + offsets, inside)
+        b = tl.load(x + offsets + HALF, inside)
     cosines = tl.load(cos + pair, pair < pairs).to(tl.float32)
     sines = tl.load(sin + pair, pair < pairs).to(tl.float32)
     turned_a = (a * cosines - b * sines).to(y.dtype.element_ty)
@@ -57,14 +56,14 @@ def rope(
         tl.store(y + offsets + HALF, turned_b, inside)
 
 
-def run(x, cos, sin, *, interleaved, pairs, heads, warps, evict, overlap):
+def run(x, cos, sin, *, interleaved, pairs, heads, warps, overlap):
     all_heads, (seq, half) = x.shape[0] * x.shape[1], cos.shape
     y = torch.empty_like(x)
     # A short sequence leaves room for more heads.
     width = min(pairs, triton.next_power_of_2(seq * half))
     height = heads * pairs // width
     rope[(triton.cdiv(all_heads, height) * triton.cdiv(seq * half, width),)](
-        x, cos, sin, y, all_heads, seq, half, interleaved, height, width, evict,
+        x, cos, sin, y, all_heads, seq, half, interleaved, height, width,
         num_warps=warps, launch_pdl=overlap,
     )  # fmt: skip
     return y

@@ -12,7 +12,7 @@ import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
-SPACE = {"block": [4096, 2048, 8192, 16384], "warps": [8, 16, 4, 32], "overlap": [False, True]}
+SPACE = {"block": [8192, 16384, 4096, 2048], "warps": [16, 32, 8, 4], "overlap": [False, True]}
 LOG2_E = tl.constexpr(math.log2(math.e))
 # Finite, so that a tile of nothing but -inf gives zeros and not NaN.
 LOWEST = tl.constexpr(torch.finfo(torch.float32).min)

@@ -1,8 +1,8 @@
 """A SwiGLU MLP for the few rows of decoding, where the time is that of reading the weights once.
 
-All rows are one tile. Each program streams a few long rows of the weights through a deep pipeline:
-the gate's and the up weights together, with the activation applied; then the down weights, of
-which there is one matrix and so a tile twice as deep.
+All rows are one tile, and each program streams long stretches of a few rows of the weights. In the
+first product those come from the gate's and the up weights in turn, which leaves each gate beside
+its partner.
 """
 
 import triton
@@ -12,20 +12,19 @@ from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 SPACE = {
     "up_n": [32, 64, 16],
     "down_n": [32, 16],
-    "block_bytes": [128, 256, 512],
+    "block_bytes": [256, 512, 1024],
     "warps": [4, 2],
-    "stages": [4, 3, 5, 6],
+    "stages": [3, 4, 6],
     "overlap": [False, True],
 }
 
 
 def supports(case, params):
-    height = max(16, triton.next_power_of_2(case.m))
-    staged_rows = max(height + 2 * params["up_n"], 2 * (height + params["down_n"]))
+    staged_rows = max(16, triton.next_power_of_2(case.m)) + max(params["up_n"], params["down_n"])
+    shared_bytes = staged_rows * params["block_bytes"] * (params["stages"] - 1)
     return (
         case.m <= 64
-        and staged_rows * params["block_bytes"] * (params["stages"] - 1)
-        <= case.device.shared_memory
+        and shared_bytes <= case.device.shared_memory
         and (case.device.capability >= 90 or not params["overlap"])
     )
 
@@ -33,36 +32,44 @@ def supports(case, params):
 @triton.jit
 def project(
     x, w, w_up, y, m, n, k,
-    HEIGHT: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, launch_pdl: tl.constexpr,
+    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, launch_pdl: tl.constexpr,
 ):  # fmt: skip
-    """`x @ w.T`; or given `w_up`, `silu(x @ w.T) * (x @ w_up.T)`."""
+    """`x @ w.T`; or given `w_up`, `silu(x @ w.T) * (x @ w_up.T)` in tiles half as wide."""
     if launch_pdl:
         gdc_wait()
         gdc_launch_dependents()
-    rows = tl.arange(0, HEIGHT).to(tl.int64)[:, None]
-    cols = tl.program_id(0).to(tl.int64) * BLOCK_N + tl.arange(0, BLOCK_N)[None, :]
-    total, ups = tl.zeros((HEIGHT, BLOCK_N), tl.float32), tl.zeros((HEIGHT, BLOCK_N), tl.float32)
+    rows = tl.arange(0, BLOCK_M).to(tl.int64)[:, None]
+    width: tl.constexpr = BLOCK_N if w_up is None else BLOCK_N // 2
+    lanes = tl.arange(0, BLOCK_N)[None, :]
+    sources = tl.program_id(0).to(tl.int64) * width + lanes // (BLOCK_N // width)
+    if w_up is None:
+        weights = w + sources * k
+    else:  # AMD's compiler fails on a choice between pointers, but not between their addresses.
+        addresses = tl.where(lanes % 2 == 0, w.to(tl.int64), w_up.to(tl.int64))
+        weights = tl.multiple_of(addresses.to(w.dtype), [16, 16]) + sources * k
+    total = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
     for start in range(0, k, BLOCK_K):
         ks = start + tl.arange(0, BLOCK_K)
         left = tl.load(x + rows * k + ks[None, :], (rows < m) & (ks[None, :] < k), 0.0)
-        offsets, inside = cols * k + ks[:, None], (cols < n) & (ks[:, None] < k)
-        total = tl.dot(left, tl.load(w + offsets, inside, 0.0), total, input_precision="ieee")
-        if w_up is not None:
-            ups = tl.dot(left, tl.load(w_up + offsets, inside, 0.0), ups, input_precision="ieee")
+        right = tl.load(weights + ks[:, None], (sources < n) & (ks[:, None] < k), 0.0)
+        total = tl.dot(left, right, total, input_precision="ieee")
     if w_up is not None:
-        total = total * tl.sigmoid(total) * ups
+        gates, ups = total.reshape(BLOCK_M, width, 2).split()
+        total = gates * tl.sigmoid(gates) * ups
+    cols = tl.program_id(0).to(tl.int64) * width + tl.arange(0, width)[None, :]
     tl.store(y + rows * n + cols, total.to(y.dtype.element_ty), (rows < m) & (cols < n))
 
 
 def run(x, w_gate, w_up, w_down, *, up_n, down_n, block_bytes, warps, stages, overlap):
-    def product(x, w, w_up, block_n, block_k):
+    block_m, block_k = max(16, triton.next_power_of_2(len(x))), block_bytes // x.itemsize
+
+    def product(x, w, w_up, block_n):
         (m, k), n = x.shape, w.shape[0]
         y = x.new_empty((m, n))
-        project[(triton.cdiv(n, block_n),)](
-            x, w, w_up, y, m, n, k, max(16, triton.next_power_of_2(m)), block_n, block_k,
+        project[(triton.cdiv(n if w_up is None else 2 * n, block_n),)](
+            x, w, w_up, y, m, n, k, block_m, block_n, block_k,
             num_warps=warps, num_stages=stages, launch_pdl=overlap,
         )  # fmt: skip
         return y
 
-    block_k = block_bytes // x.itemsize
-    return product(product(x, w_gate, w_up, up_n, block_k), w_down, None, down_n, 2 * block_k)
+    return product(product(x, w_gate, w_up, up_n), w_down, None, down_n)
