@@ -26,7 +26,7 @@ def add_rmsnorm(
     if launch_pdl:
         gdc_wait()
         gdc_launch_dependents()
-    cols = vectors * VECTOR
+    cols = tl.cast(vectors, tl.int64) * VECTOR
     first = tl.program_id(0).to(tl.int64) * cols
     squares = tl.zeros((BLOCK,), tl.float32)
     for start in range(0, cols, BLOCK):

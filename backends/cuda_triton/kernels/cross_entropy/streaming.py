@@ -32,7 +32,7 @@ def supports(case, params):
 def peel(first, cols):
     """A row's whole lines, as a start and a length; and the places around them, with a mask."""
     body = (first + LINE - 1) // LINE * LINE
-    head = tl.minimum(body - first, cols).to(tl.int32)
+    head = tl.minimum(body - first, cols)
     length = (cols - head) // LINE * LINE
     lanes = tl.arange(0, 2 * LINE)
     ends = tl.where(lanes < head, lanes, lanes + length)

@@ -27,7 +27,7 @@ def layernorm(
     if launch_pdl:
         gdc_wait()
         gdc_launch_dependents()
-    cols = vectors * VECTOR
+    cols = tl.cast(vectors, tl.int64) * VECTOR
     first = tl.program_id(0).to(tl.int64) * cols
     lanes = tl.arange(0, BLOCK)
     opening = tl.load(x + first + lanes, lanes < cols, 0.0, eviction_policy="evict_last")
