@@ -20,7 +20,6 @@ import statistics
 import subprocess
 import sys
 import time
-from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -157,7 +156,7 @@ def search(row: Row, backend: str, dtype: str, folder: Path, seconds: float) -> 
         raise UsageError(f"{backend} has no device here, so nothing can be timed")
     if status:
         return record | {"error": last_line(log) if summary["verdict"] else "no correct kernel"}
-    trials = map(json.loads, (folder / "trials.jsonl").read_bytes().splitlines())
+    trials = [json.loads(line) for line in (folder / "trials.jsonl").read_bytes().splitlines()]
     return record | figures(summary, trials)
 
 
@@ -165,7 +164,7 @@ def last_line(log: Path) -> str:
     return log.read_text(errors="replace").strip().rpartition("\n")[2]
 
 
-def figures(summary: Record, trials: Iterable[Record]) -> Record:
+def figures(summary: Record, trials: list[Record]) -> Record:
     best, baseline = summary["best"], summary["baseline"]
     ratios = {key: best[key] for key in ("speedup", "speedup_low", "speedup_high")}
     kernels: dict[str, float] = collections.defaultdict(float)
@@ -179,6 +178,7 @@ def figures(summary: Record, trials: Iterable[Record]) -> Record:
         "peers": [{key: baseline[key] for key in ("name", "time_us")} | ratios, *best["peers"]],
         "absent": {each["name"]: each["note"] for each in summary["libraries"] if each["note"]},
         "kernels": kernels,
+        "tuning_s": [trials[0]["elapsed_s"], trials[-1]["elapsed_s"]],
     }
 
 

@@ -119,6 +119,8 @@ def test_under_a_made_up_clock_a_search_reaches_each_verdict(tmp_path, gain, ver
     assert found["baseline"]["name"] == "mx.fast.rms_norm"
     assert found["baseline"]["time_us"] == pytest.approx(200_000, rel=0.01)
     assert found["best"]["speedup"] == pytest.approx(gain, rel=0.01)
+    (peer,) = found["best"]["peers"]
+    assert peer["speedup"] == pytest.approx(gain * peer["time_us"] / 200_000, rel=0.01)
     assert found["best"]["launch_us"] > 0 < found["best"]["sustained_time_us"]
 
 

@@ -173,7 +173,11 @@ def test_one_budget_is_shared_among_several_workloads(tmp_path):
     found = summary(tmp_path)
     assert found["trials"] == 4
     assert [each["task"] for each in found["workloads"]] == ["rmsnorm", "softmax"]
-    assert all((tmp_path / each["best"]["file"]).is_file() for each in found["workloads"])
+    for each in found["workloads"]:
+        best, copy = each["best"], each["best"]["copy"]
+        assert (tmp_path / best["file"]).is_file()
+        assert copy["bytes_per_s"] * copy["time_us"] / 1e6 == pytest.approx(2 * 8 * 256 * 4)
+        assert 1 / 3 < copy["share"] * best["time_us"] / copy["time_us"] < 3
 
 
 @pytest.mark.no_gpu
