@@ -68,7 +68,7 @@ def find_baseline(lab: Lab, workload: Task, earlier: Sequence[LibraryTime] = ())
         if not _installed(kernel):
             absent.append(LibraryTime(kernel.name, None, "not installed"))
             continue
-        if kernel.has_supports and not lab.supported(kernel, workload, [{}]):
+        if not _may_serve(lab, kernel, workload):
             continue
         try:
             contender = Contender(lab, lab.crew.library, Candidate(kernel, {}, library=True))
@@ -98,6 +98,13 @@ def find_baseline(lab: Lab, workload: Task, earlier: Sequence[LibraryTime] = ())
     seconds = median(times[best])
     # A library cannot cheat: if it passes the ceiling, the ceiling was measured too low.
     return Baseline(verified[best], seconds * 1e6, min(floor, seconds), ranked + absent, losers)
+
+
+def _may_serve(lab: Lab, kernel: Kernel, workload: Task) -> bool:
+    try:
+        return not kernel.has_supports or bool(lab.supported(kernel, workload, [{}]))
+    except Rejection:  # A library may not load in a compile worker, which has no device.
+        return True
 
 
 def _installed(kernel: Kernel) -> bool:

@@ -21,6 +21,13 @@ from .standin import StandIn
 _ASSEMBLERS = {"nvidia": "make_cubin", "amd": "make_hsaco"}
 
 
+class _Inert:
+    """For streams and events: nothing runs, in any order. A class, since annotations name them."""
+
+    def __new__(cls, *_: object, **__: object) -> Any:
+        return MagicMock()
+
+
 class CardCompiler:
     classify = staticmethod(classify)
 
@@ -32,7 +39,7 @@ class CardCompiler:
         self._uninterpreted: str | None = None
         """The language of a launch that only a card can run."""
         for name in ("Event", "Stream", "current_stream", "default_stream", "stream"):
-            setattr(torch.cuda, name, lambda *_, **__: MagicMock())  # Nothing runs, in any order.
+            setattr(torch.cuda, name, _Inert)
         self._intercept_triton()
         self._intercept_cuda_cpp()
 
