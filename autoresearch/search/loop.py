@@ -91,8 +91,7 @@ class Search:
             author.attend()
             self._session.deliver(if_due=True)
             if active := [study for study in self._studies if not study.exhausted]:
-                study = min(active, key=lambda study: (bool(study.standing.trials), study.seconds))
-                self._give_slice(study, len(active))
+                self._give_slice(min(active, key=self._had), len(active))
             elif author.writing:
                 if not any(study.promote_if_due(idle=True) for study in self._studies):
                     author.wait()
@@ -106,6 +105,11 @@ class Search:
         observer.note(f"{self._ended() or author.ending or idle}: settling the winner")
         for study in self._studies:
             study.abandon_builds()
+
+    def _had(self, study: Study) -> tuple[int, float]:
+        """Trials are shared evenly if they are what is limited; else time, once each has one."""
+        trials = len(study.standing.trials)
+        return trials if self._session.plan.budget.trials else min(trials, 1), study.seconds
 
     def _give_slice(self, study: Study, sharers: int) -> None:
         seconds = min(_SLICE_S, max(_SHORTEST_SLICE_S, self._meter.seconds_left / sharers))
