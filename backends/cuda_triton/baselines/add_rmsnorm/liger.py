@@ -3,9 +3,5 @@
 from liger_kernel.ops.fused_add_rms_norm import LigerFusedAddRMSNormFunction
 
 
-def supports(case, params):
-    return case.cols <= 65536
-
-
 def run(x, residual, weight, eps):
     return LigerFusedAddRMSNormFunction.apply(x, residual, weight, eps)
