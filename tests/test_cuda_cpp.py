@@ -190,6 +190,11 @@ def test_an_export_stands_alone_and_is_compiled_but_not_run(triton_examiner, tmp
     assert "0 bytes spilled, 2048 shared" in outcome.message
 
 
+def test_a_library_that_names_streams_as_types_loads_in_a_compile_worker(triton_examiner):
+    kernel = plain(("def run(x):", "def run(x, stream: torch.cuda.Stream | None = None):"))
+    assert triton_examiner.lab.supported(kernel, SOFTMAX, [{}]) == [{}]
+
+
 def test_the_manuals_kernel(triton_examiner):
     lab = triton_examiner.lab
     (source,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs/cuda.md").read_text(), re.S)

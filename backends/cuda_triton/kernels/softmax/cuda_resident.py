@@ -4,7 +4,7 @@ A row of any length is moved in aligned packs of 16 bytes; the few elements befo
 and after the last go one to a thread. Packs stay packed in registers. What those cannot hold waits
 in shared memory, or goes to the other blocks of a cluster, so that several blocks still fit on a
 multiprocessor and one's loads run under another's arithmetic. Each thread sums against its own
-running maximum as its packs arrive, so the row needs only one exchange.
+maximum, so the row needs only one exchange.
 """
 
 import torch
@@ -12,7 +12,7 @@ import torch
 from autoresearch.backends.cuda_triton import cuda_kernel
 
 SPACE = {
-    "packs": [4, 2, 8, 6],
+    "packs": [4, 6, 2, 8],
     "threads": [256, 512, 128, 1024],
     "cluster": [1, 2, 4, 8],
     "overlap": [True, False],
@@ -95,46 +95,41 @@ void softmax(const T* x, T* y, long long rows, int cols) {
 #if __CUDA_ARCH__ >= 900
     asm volatile("griddepcontrol.wait; griddepcontrol.launch_dependents;" ::: "memory");
 #endif
-    // Packs come in batches, last first, and the first batch stays in registers. A thread reads
-    // back only what it has staged itself, so that needs no barrier.
-    auto stage = [&](int i) -> uint4& { return staged[(i - PACKS) * WIDTH + threadIdx.x]; };
+    Pack held[PACKS];
+#pragma unroll
+    for (int i = 0; i < PACKS; ++i)
+        if (i < count) held[i].bits = source[i * STRIDE];
+    // A thread reads back only what it has staged itself, so no barrier is needed.
+    auto stage = [&](int i) { return &staged[(i - PACKS) * WIDTH + threadIdx.x]; };
+    for (int i = PACKS; STAGED && i < count; ++i)
+        asm volatile("cp.async.cg.shared.global [%0], [%1], 16;"
+            :: "r"(unsigned(__cvta_generic_to_shared(stage(i)))), "l"(source + i * STRIDE));
     float single = has_loose ? float(x[first + loose]) : -INFINITY;
-    float top = LOWEST, sum = 0;
-    uint4 held[PACKS];
-    int last_start = STAGED ? max(count - 1, 0) / PACKS * PACKS : 0;
-    for (int start = last_start; start >= 0; start -= PACKS) {
+    if (STAGED) asm volatile("cp.async.wait_all;" ::: "memory");
+
+    auto for_each_pack = [&](auto visit) {
 #pragma unroll
         for (int i = 0; i < PACKS; ++i)
-            if (start + i < count) held[i] = source[(start + i) * STRIDE];
-        float higher = fmaxf(top, single);
-#pragma unroll
-        for (int i = 0; i < PACKS; ++i)
-            if (start + i < count) higher = fmaxf(higher, largest(Pack{held[i]}.values));
-        sum *= exp_of(top - higher), top = higher;
-#pragma unroll
-        for (int i = 0; i < PACKS; ++i) {
-            if (start + i >= count) break;
-            if (start) stage(start + i) = held[i];
-            for (float value : Pack{held[i]}.values) sum += exp_of(value - top);
-        }
-    }
-    if (RAGGED) sum += exp_of(single - top);
+            if (i < count) visit(i, held[i]);
+#pragma unroll 2
+        for (int i = PACKS; STAGED && i < count; ++i) visit(i, Pack{*stage(i)});
+    };
+    float top = fmaxf(single, LOWEST);
+    for_each_pack([&](int, const Pack& pack) { top = fmaxf(top, largest(pack.values)); });
+    float sum = exp_of(single - top);
+    for_each_pack([&](int, const Pack& pack) {
+        for (int j = 0; j < PACK; ++j) sum += exp_of(float(pack.values[j]) - top);
+    });
     merge_row(top, sum);
 
     float scale = __frcp_rn(sum);
-    auto finish = [&](int i, const Pack& pack) {
+    if (has_loose) y[first + loose] = T(exp_of(single - top) * scale);
+    for_each_pack([&](int i, const Pack& pack) {
         Pack result;
-#pragma unroll
         for (int j = 0; j < PACK; ++j)
             result.values[j] = exp_of(float(pack.values[j]) - top) * scale;
         target[i * STRIDE] = result.bits;
-    };
-    if (has_loose) y[first + loose] = exp_of(single - top) * scale;
-#pragma unroll
-    for (int i = 0; i < PACKS; ++i)
-        if (i < count) finish(i, {held[i]});
-#pragma unroll 2
-    for (int i = PACKS; STAGED && i < count; ++i) finish(i, {stage(i)});
+    });
 }
 """
 
