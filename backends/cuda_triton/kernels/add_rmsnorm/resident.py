@@ -37,7 +37,7 @@ def add_rmsnorm(
         offsets, inside = row * cols + col, (row < rows) & (col < cols)
         left, right = tl.load(x + offsets, inside, 0.0), tl.load(residual + offsets, inside, 0.0)
         values += (left.to(tl.float32) + right,)
-        # A load for each row is cheaper than one that is shared out through shared memory.
+        # A load for each row needs no shared memory.
         weights += (tl.load(weight + col + 0 * row, inside),)
     squares = tl.zeros((ROWS, PART), tl.float32)
     for part in tl.static_range(PARTS):

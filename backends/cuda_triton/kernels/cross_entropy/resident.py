@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
-SPACE = {"elements": [4096, 2048, 8192], "per_thread": [32, 16, 64], "overlap": [False, True]}
+SPACE = {"elements": [8192, 4096, 16384], "per_thread": [32, 16, 64], "overlap": [False, True]}
 LOG2_E = tl.constexpr(math.log2(math.e))
 IGNORED = tl.constexpr(-100)
 

@@ -15,7 +15,7 @@ from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 SPACE = {
     "block": [32, 64, 128],
-    "programs": [2, 1, 4],
+    "programs": [2, 1, 4, 32],
     "stages": [3, 4, 6],
     "overlap": [False, True],
 }
@@ -41,7 +41,7 @@ def supports(case, params):
 
 @triton.jit
 def attend(
-    q, k, v, lengths, partials, logs, kv_heads, seq,
+    q, k, v, lengths, partials, logs, kv_heads, seq, splits,
     GROUP: tl.constexpr, DIM: tl.constexpr, SCALE: tl.constexpr,
     HEIGHT: tl.constexpr, BLOCK: tl.constexpr, WIDTH: tl.constexpr, launch_pdl: tl.constexpr,
 ):  # fmt: skip
@@ -50,9 +50,10 @@ def attend(
         gdc_wait()
         gdc_launch_dependents()
     tiles: tl.constexpr = (GROUP + HEIGHT - 1) // HEIGHT
-    cache, split, splits = tl.program_id(0) // tiles, tl.program_id(1), tl.num_programs(1)
+    own, split = tl.program_id(0) // splits, tl.program_id(0) % splits
+    cache = own // tiles
     length = tl.load(lengths + cache // kv_heads)
-    member = tl.program_id(0) % tiles * HEIGHT + tl.arange(0, HEIGHT)
+    member = own % tiles * HEIGHT + tl.arange(0, HEIGHT)
     head, dims = cache.to(tl.int64) * GROUP + member, tl.arange(0, WIDTH)[None, :]
     in_own = (member[:, None] < GROUP) & (dims < DIM)
     queries = tl.load(q + head[:, None] * DIM + dims, in_own, 0.0)
@@ -117,8 +118,8 @@ def run(q, k_cache, v_cache, lengths, *, block, programs, stages, overlap):
     if splits > 1:
         partials = q.new_empty((batch * heads, splits, dim), dtype=torch.float32)
         logs = q.new_empty((batch * heads, splits), dtype=torch.float32)
-    attend[tiles, splits](
-        q, k_cache, v_cache, lengths, partials, logs, kv_heads, seq,
+    attend[(tiles * splits,)](
+        q, k_cache, v_cache, lengths, partials, logs, kv_heads, seq, splits,
         group, dim, math.log2(math.e) / math.sqrt(dim), height, block, width,
         num_warps=4, num_stages=stages, launch_pdl=overlap,
     )  # fmt: skip

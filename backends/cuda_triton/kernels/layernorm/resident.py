@@ -3,7 +3,6 @@
 Short rows go several to a program, so that each program still moves enough bytes. A row is held in
 parts of one vector a thread, so a length that is not a power of two wastes less than one part. It
 comes as a count of vectors, which lets the compiler prove that the loads are aligned.
-Loading the weight and bias `early` hides their latency, and costs registers.
 """
 
 import math
@@ -13,12 +12,7 @@ import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
-SPACE = {
-    "elements": [4096, 2048, 8192],
-    "per_thread": [32, 16, 8, 64],
-    "early": [True, False],
-    "overlap": [False, True],
-}
+SPACE = {"elements": [4096, 2048, 8192], "per_thread": [32, 16, 8, 64], "overlap": [False, True]}
 
 
 def supports(case, params):
@@ -26,18 +20,8 @@ def supports(case, params):
 
 
 @triton.jit
-def load_affine(weight, bias, row, cols, PART: tl.constexpr, PARTS: tl.constexpr):
-    affine = ()
-    for part in tl.static_range(PARTS):
-        # A load for each row is cheaper than one that is shared out through shared memory.
-        col = part * PART + tl.arange(0, PART)[None, :] + 0 * row
-        affine += ((tl.load(weight + col, col < cols), tl.load(bias + col, col < cols)),)
-    return affine
-
-
-@triton.jit
 def layernorm(
-    x, weight, bias, y, eps, rows, EARLY: tl.constexpr, vectors,
+    x, weight, bias, y, eps, rows, vectors,
     VECTOR: tl.constexpr, ROWS: tl.constexpr, PART: tl.constexpr, PARTS: tl.constexpr,
     launch_pdl: tl.constexpr,
 ):  # fmt: skip
@@ -47,13 +31,15 @@ def layernorm(
     cols = vectors * VECTOR
     row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
     lanes = tl.arange(0, PART)[None, :]
-    values, centred, affine = (), (), ()
+    values, centred, weights, biases = (), (), (), ()
     for part in tl.static_range(PARTS):
         col = part * PART + lanes
         offsets, inside = row * cols + col, (row < rows) & (col < cols)
         values += (tl.load(x + offsets, inside, 0.0).to(tl.float32),)
-    if EARLY:
-        affine = load_affine(weight, bias, row, cols, PART, PARTS)
+    for part in tl.static_range(PARTS):
+        col = part * PART + lanes + 0 * row  # A load for each row needs no shared memory.
+        weights += (tl.load(weight + col, col < cols),)
+        biases += (tl.load(bias + col, col < cols),)
     sums, squares = tl.zeros((ROWS, PART), tl.float32), tl.zeros((ROWS, PART), tl.float32)
     for part in tl.static_range(PARTS):
         sums += values[part]
@@ -65,16 +51,14 @@ def layernorm(
         centred += (difference,)
         squares += difference * difference
     scale = tl.rsqrt(tl.sum(squares, 1, keep_dims=True) / cols + eps)
-    if not EARLY:
-        affine = load_affine(weight, bias, row, cols, PART, PARTS)
     for part in tl.static_range(PARTS):
         col = part * PART + lanes
         offsets, inside = row * cols + col, (row < rows) & (col < cols)
-        result = centred[part] * scale * affine[part][0] + affine[part][1]
+        result = centred[part] * scale * weights[part] + biases[part]
         tl.store(y + offsets, result.to(y.dtype.element_ty), inside)
 
 
-def run(x, weight, bias, eps, *, elements, per_thread, early, overlap):
+def run(x, weight, bias, eps, *, elements, per_thread, overlap):
     rows, cols = x.shape
     y = torch.empty_like(x)
     width, vector = triton.next_power_of_2(cols), math.gcd(cols, 8)
@@ -82,7 +66,7 @@ def run(x, weight, bias, eps, *, elements, per_thread, early, overlap):
     warps = min(16, max(1, height * width // (32 * per_thread)))
     part = min(width, max(64, 256 * warps // height))
     layernorm[(triton.cdiv(rows, height),)](
-        x, weight, bias, y, eps, rows, early,
+        x, weight, bias, y, eps, rows,
         cols // vector, vector, height, part, triton.cdiv(cols, part),
         num_warps=warps, launch_pdl=overlap,
     )  # fmt: skip

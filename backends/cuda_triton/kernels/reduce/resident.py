@@ -11,7 +11,12 @@ import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
-SPACE = {"elements": [4096, 2048, 8192], "per_thread": [32, 16, 64], "overlap": [False, True]}
+SPACE = {
+    "elements": [4096, 8192, 2048],
+    "per_thread": [16, 32, 8],
+    "evict": ["", "evict_first"],
+    "overlap": [False, True],
+}
 
 
 def supports(case, params):
@@ -20,7 +25,7 @@ def supports(case, params):
 
 @triton.jit
 def reduce(
-    x, y, MAX: tl.constexpr, rows, vectors,
+    x, y, MAX: tl.constexpr, EVICT: tl.constexpr, rows, vectors,
     VECTOR: tl.constexpr, ROWS: tl.constexpr, PART: tl.constexpr, PARTS: tl.constexpr,
     launch_pdl: tl.constexpr,
 ):  # fmt: skip
@@ -35,13 +40,13 @@ def reduce(
     for part in tl.static_range(PARTS):
         col = part * PART + lanes
         offsets, inside = row * cols + col, (row < rows) & (col < cols)
-        values = tl.load(x + offsets, inside, nothing).to(tl.float32)
+        values = tl.load(x + offsets, inside, nothing, eviction_policy=EVICT).to(tl.float32)
         totals = tl.maximum(totals, values) if MAX else totals + values
     result = tl.max(totals, 1, keep_dims=True) if MAX else tl.sum(totals, 1, keep_dims=True)
     tl.store(y + row, result.to(y.dtype.element_ty), row < rows)
 
 
-def run(x, *, op, elements, per_thread, overlap):
+def run(x, *, op, elements, per_thread, evict, overlap):
     rows, cols = x.shape
     y = x.new_empty(rows)
     width, vector = triton.next_power_of_2(cols), math.gcd(cols, 8)
@@ -49,7 +54,7 @@ def run(x, *, op, elements, per_thread, overlap):
     warps = min(16, max(1, height * width // (32 * per_thread)))
     part = min(width, max(64, 256 * warps // height))
     reduce[(triton.cdiv(rows, height),)](
-        x, y, op == "max", rows,
+        x, y, op == "max", evict, rows,
         cols // vector, vector, height, part, triton.cdiv(cols, part),
         num_warps=warps, launch_pdl=overlap,
     )  # fmt: skip

@@ -36,7 +36,7 @@ def rmsnorm(
         col = part * PART + lanes
         offsets, inside = row * cols + col, (row < rows) & (col < cols)
         values += (tl.load(x + offsets, inside, 0.0).to(tl.float32),)
-        # A load for each row is cheaper than one that is shared out through shared memory.
+        # A load for each row needs no shared memory.
         weights += (tl.load(weight + col + 0 * row, inside),)
     squares = tl.zeros((ROWS, PART), tl.float32)
     for part in tl.static_range(PARTS):

@@ -11,9 +11,9 @@ from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 SPACE = {
     "up_n": [32, 64, 16],
-    "down_n": [32, 16],
-    "block_bytes": [256, 512, 1024],
-    "warps": [4, 2],
+    "down_n": [16, 32],
+    "block_bytes": [512, 1024, 256],
+    "warps": [2, 4],
     "stages": [3, 4, 6],
     "overlap": [False, True],
 }
