@@ -95,7 +95,7 @@ class Task(ABC):
     random_limits: ClassVar[Sizes] = {}
     """The most that a size may be in a random case, where 300 would not suit."""
     own_distributions: ClassVar[tuple[str, ...]] = ()
-    """Distributions that `generate` makes itself, beyond the judge's. `array` draws normally."""
+    """Made by `generate`. `array` draws normally, unless the last word names one of the judge's."""
 
     dtype: str
 

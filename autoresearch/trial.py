@@ -33,6 +33,8 @@ class Resources:
     """The least share of a processor's threads that can be resident at once."""
     matrix_instructions: str | None = None
     """Their names; empty if it uses none, and None where the backend cannot tell."""
+    overlaps: bool = False
+    """Whether the first launch may start before the kernel ahead of it ends."""
 
 
 @dataclass(frozen=True)

@@ -173,6 +173,7 @@ def figures(summary: Record, trials: list[Record]) -> Record:
     return {
         **{key: summary[key] for key in ("verdict", "trials", "versions", "warnings")},
         "best": {key: best[key] for key in ("kernel", "params", "time_us", "copy")},
+        "overlaps": best["resources"]["overlaps"],
         "sustained": baseline["sustained_time_us"] / best["sustained_time_us"],
         # The first is the best.
         "peers": [{key: baseline[key] for key in ("name", "time_us")} | ratios, *best["peers"]],
@@ -225,9 +226,10 @@ def cells(row: Row, record: Record | None) -> list[str]:
     best, rival = record["best"], record["peers"][0]
     peers = [f"{peer['name']} {peer['time_us']:.1f}" for peer in record["peers"]]
     peers += [f"{name}: {note[:60]}" for name, note in record["absent"].items()]
+    kernel = best["kernel"].removesuffix(".py") + " †" * record.get("overlaps", False)
     interval = f"{rival['speedup_low']:.3f} to {rival['speedup_high']:.3f}"
     return [
-        *(row.task, sizes, f"{best['time_us']:.1f}", best["kernel"].removesuffix(".py")),
+        *(row.task, sizes, f"{best['time_us']:.1f}", kernel),
         *("; ".join(peers), f"{rival['speedup']:.3f}× ({interval}), {record['verdict']}"),
         *(f"{record['sustained']:.3f}×", *closing),
     ]

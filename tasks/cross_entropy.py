@@ -18,7 +18,7 @@ IGNORED = -100
 @dataclass(frozen=True, kw_only=True)
 class CrossEntropy(RowTask):
     name = "cross_entropy"
-    own_distributions = ("masked", "confident", "mostly ignored")
+    own_distributions = ("masked", "confident", "mostly ignored", "full, large")
 
     @property
     def inputs(self) -> tuple[Operand, ...]:
@@ -34,7 +34,7 @@ class CrossEntropy(RowTask):
 
     def generate(self, values: Values) -> tuple[Array, ...]:
         logits = values.array(self.shape(X), large=60, small=1 / 8, sink=120)
-        if values.distribution == "normal":  # These are timed, so no row may be skipped.
+        if values.distribution.startswith(("normal", "full")):  # Timed calls skip no row.
             return logits, values.integers((self.rows,), 0, self.cols - 1)
         targets = telling_places(values, self.rows, self.cols)
         rows = values.xp.arange(self.rows, device=logits.device)

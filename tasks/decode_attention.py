@@ -18,7 +18,13 @@ from .rows import telling_places
 @dataclass(frozen=True, kw_only=True)
 class DecodeAttention(HeadsTask):
     name = "decode_attention"
-    own_distributions = ("peaked", "short")
+    own_distributions = (
+        "peaked",
+        "short",
+        "full, peaked",
+        "full, large",
+        "full, negative",
+    )
     random_limits: ClassVar[Sizes] = {
         "batch": 5,
         "heads": 24,
@@ -42,15 +48,17 @@ class DecodeAttention(HeadsTask):
 
     def generate(self, values: Values) -> tuple[Array, ...]:
         xp, (q, k, v) = values.xp, self.draw(values)
-        if values.distribution == "normal":
-            return q, k, v, values.integers((self.batch,), self.seq, self.seq, "int32")
+        # A kernel may have a path of its own for a full cache, and that is the one that is timed.
+        full = values.distribution.startswith(("normal", "full"))
         longest = min(self.seq, 3) if values.distribution == "short" else self.seq
-        lengths = values.integers((self.batch,), 1, longest, "int32")
-        if values.distribution == "peaked":  # Among thousands of like keys, one is not missed.
+        lengths = values.integers((self.batch,), self.seq if full else 1, longest, "int32")
+        if values.distribution.endswith("peaked"):  # Among thousands of keys, one is not missed.
             batches = xp.arange(self.batch, device=q.device)[:, None]
             kv_heads = xp.arange(self.heads, device=q.device) // self.group
             places = telling_places(values, self.heads, self.seq)
             self.aim(q[:, :, 0], k[batches, kv_heads, xp.minimum(places, lengths[:, None] - 1)])
+        if full:
+            return q, k, v, lengths
         junk = self._past(xp, lengths)[:, None, :, None]
         k *= xp.astype(xp.where(junk, -32, 1), k.dtype)
         return q, k, xp.where(junk, xp.full_like(v[:1, :1, :1], 30000), v), lengths

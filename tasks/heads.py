@@ -42,7 +42,7 @@ class HeadsTask(Task, ABC):
         q_shape, kv_shape = map(self.shape, self.array_inputs[:2])
         sink = math.sqrt(120 / math.sqrt(self.head_dim))
         q, k = (values.array(s, large=7, small=1 / 4, sink=sink) for s in (q_shape, kv_shape))
-        if values.distribution == "negative":
+        if values.distribution.endswith("negative"):
             q *= -1
         # The wider formats get values that would not survive a detour through float16.
         large = 1000 if self.dtype == "float16" else 2**18

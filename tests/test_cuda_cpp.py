@@ -17,7 +17,8 @@ from autoresearch.judge.loader import Loaded
 from autoresearch.judge.screen import screen
 from autoresearch.judge.specimens import Specimen
 from autoresearch.kernel import Candidate, Kernel
-from autoresearch.trial import Status
+from autoresearch.report import wording
+from autoresearch.trial import Findings, Measurement, Speedup, Status
 
 from .support import ROOT, cli, summary, trials
 
@@ -225,6 +226,7 @@ def test_on_the_card_it_is_judged_timed_and_exported(triton_examiner):
     outcome = triton_examiner.quick(exported, SOFTMAX, lab.build(exported, SOFTMAX))
     assert outcome.status is Status.OK, outcome.message
     assert outcome.resources.shared_bytes == 2048
+    assert not outcome.resources.overlaps
     assert outcome.time_us > 0
 
     alone = Kernel.parse("best.py", best.file_text(exported.kernel, BACKEND, []))
@@ -235,3 +237,15 @@ def test_on_the_card_it_is_judged_timed_and_exported(triton_examiner):
     x.normal_()
     graph.replay()
     torch.testing.assert_close(y, x.softmax(-1))
+
+
+@pytest.mark.parametrize("overlap", [False, True])
+def test_a_verdict_says_if_the_winner_overlaps(triton_examiner, overlap):
+    lab, workload = triton_examiner.lab, config.default_task("swiglu", BACKEND.name)
+    if lab.device.traits["capability"] < 90:
+        pytest.skip("this card cannot overlap launches")
+    kernel = catalogue.load_kernel(BACKEND.folder / "kernels/swiglu/flat.py", BACKEND)
+    used = lab.build(Candidate(kernel, kernel.defaults | {"overlap": overlap}), workload).result()
+    measured = Measurement(1, "library", 1, Speedup(1, 1, 1), 9, 1, 1)
+    lines = dict(wording.details(Findings([], None, None, used, measured)))
+    assert ("overlap" in lines) == overlap

@@ -108,15 +108,21 @@ def test_best_py_takes_each_input_to_the_nearest_winner_that_serves_it(tmp_path)
 
 
 @pytest.mark.parametrize(
-    ("over_best", "over_framework", "lost"),
-    [(0.9, None, True), (1.0, None, False), (0.8, 0.9, True), (0.8, 1.2, False)],
+    ("best", "over_best", "over_framework", "lost"),
+    [
+        ("eager", 0.9, None, True),
+        ("eager", 1.0, None, False),
+        ("other", 0.8, 0.9, True),
+        ("other", 0.8, 1.2, False),
+        ("other", 0.8, None, False),
+    ],
 )
-def test_the_framework_takes_a_shape_only_if_it_is_faster(over_best, over_framework, lost):
+def test_the_framework_takes_a_shape_only_if_it_is_faster(best, over_best, over_framework, lost):
     def interval(ratio):
         return Speedup(ratio, ratio - 0.01, ratio + 0.01)
 
     peers = [Peer("eager", 1, interval(over_framework))] if over_framework else []
-    measured = Measurement(1, "best", 1, interval(over_best), 9, 1, 1, peers=peers)
+    measured = Measurement(1, best, 1, interval(over_best), 9, 1, 1, peers=peers)
     champion = Champion(None, None, None, Findings([], None, None, measurement=measured))
     assert _lost(champion, "eager") == lost
 

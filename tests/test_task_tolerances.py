@@ -76,6 +76,8 @@ WRONG = [
     ("attention", LONG, "sees one less", "peaked"),
     ("decode_attention", {}, "no max", "large"),
     ("decode_attention", {}, "starts at 0", "negative"),
+    ("decode_attention", {}, "no max", "full, large"),
+    ("decode_attention", {}, "starts at 0", "full, negative"),
     ("decode_attention", {}, "wrong kv head", "normal"),
     ("decode_attention", {}, "ignores lengths", "short"),
     ("decode_attention", {}, "the first length", "small"),
@@ -143,3 +145,12 @@ def test_a_bug_fails(dtypes, task, settings, bug, distribution):
         found = list(complaints(workload_of(task, dtype, settings), distribution, ["", bug]))
         assert found, dtype
         assert all(bug in complaint for complaint in found), found
+
+
+@pytest.mark.parametrize("kind", ["peaked", "large", "negative"])
+def test_the_timed_lengths_also_meet_hard_values(kind):
+    workload = workload_of("decode_attention", "float32", CACHE)
+    distribution = f"full, {kind}"
+    assert distribution in workload.own_distributions
+    _, (*_, lengths) = drawn(workload, distribution, 0)
+    assert set(lengths) == {workload.seq}

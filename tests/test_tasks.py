@@ -196,3 +196,17 @@ def test_best_py_gives_its_kernel_only_the_tasks_own_inputs(
     inputs = [torch.zeros(shape, dtype=torch.float16) for shape in shapes]
     inputs[-1] = inputs[-1].to(getattr(torch, label_type or "float16"))
     assert Loaded(best.kernel, {}).bind(best, USUAL[name])(*inputs) is served
+
+
+@pytest.mark.triton
+def test_fallbacks_serve_what_kernels_do_not():
+    import torch
+
+    def fallback(name):
+        framework = catalogue.baselines(CudaTriton(), USUAL[name])[0]
+        return Loaded(framework, {}).bind(Candidate(framework, {}), USUAL[name])
+
+    loss = fallback("cross_entropy")(torch.zeros(2, 2**17).half(), torch.zeros(2).int())
+    assert float(loss) == pytest.approx(17 * np.log(2), rel=1e-3)
+    q, cache = torch.zeros(0, 4, 1, 8), torch.zeros(0, 2, 5, 8)
+    assert fallback("decode_attention")(q, cache, cache, torch.zeros(0).int()).shape == q.shape

@@ -77,7 +77,7 @@ def run_job(
         if holds_run(path):
             again = "the same command" if arguments.sweep else "python -m autoresearch"
             where = shlex.quote(f"run={path.parent if arguments.sweep else path}")
-            state = "" if (path / BEST).exists() else " before any kernel was kept"
+            state = "" if (path / BEST).exists() else f" before {BEST} was written"
             Display().say(f"\nStopped{state}. To go on: {again} {where}")
         raise
     _conclude(display, result, path)

@@ -33,7 +33,7 @@ class SecretValues:
     ) -> Array:
         def draw(count: int) -> Array:
             values = self._normal(count)
-            match self.distribution:
+            match self.distribution.split()[-1]:
                 case "large":
                     values *= large
                 case "small":

@@ -13,6 +13,11 @@ from autoresearch.search.progress import Standing
 from autoresearch.task import Task
 from autoresearch.trial import Findings, Measurement, Params, Resources
 
+_OVERLAP = (
+    "each timed call started under the end of the one before. Alone, or after a kernel that does "
+    "not allow that, expect up to about 1 µs more"
+)
+
 
 def duration(microseconds: float) -> str:
     return f"{microseconds:.4g} µs" if microseconds < 9999 else f"{microseconds / 1e3:.4g} ms"
@@ -115,6 +120,8 @@ def details(findings: Findings) -> list[tuple[str, str]]:
             if measured.launch_us > measured.time_us:
                 text += ". That exceeds the device's time, so outside a graph it sets the pace"
             lines.append(("launch", text))
+        if findings.resources.overlaps:
+            lines.append(("overlap", _OVERLAP))
     if findings.peak_bytes is not None:
         repeats = "bit-identical" if findings.bit_identical else "not bit-identical"
         lines.append(("memory", f"{findings.peak_bytes / 1e6:.4g} MB a call; repeats {repeats}"))
@@ -150,7 +157,7 @@ def route(standing: Standing, delivery: Delivery) -> list[tuple[str, str]]:
 def brief_outcome(standing: Standing, delivery: Delivery) -> tuple[str, list[tuple[str, str]]]:
     """For one shape of several."""
     text, lines = outcome(standing)
-    kept = [line for line in lines if line[0] in ("kernel", "idea", "time", "sustained")]
+    kept = [line for line in lines if line[0] in ("kernel", "idea", "time", "sustained", "overlap")]
     return text, kept + route(standing, delivery)
 
 

@@ -94,6 +94,6 @@ def _lost(champion: Champion, framework: str) -> bool:
     """The file can call only the framework, so losing to another library alone does not count."""
     if (measured := champion.findings.measurement) is None or measured.speedup.verdict != "slower":
         return False
-    return all(
+    return measured.baseline == framework or any(
         peer.speedup.verdict == "slower" for peer in measured.peers if peer.name == framework
     )

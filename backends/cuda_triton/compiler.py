@@ -54,7 +54,7 @@ class CardCompiler:
         # Host tensors give the real alignment hints, and cost nothing while untouched.
         run(*blank_inputs(workload, lambda shape, to: torch.empty(shape, dtype=getattr(torch, to))))
         used = resources.summed_up(self._launches, self._device.traits)
-        if hasty := next((launch for launch in self._launches if launch.jumps_ahead), None):
+        if hasty := next((one for one in self._launches if one.overlaps and not one.waits), None):
             raise Rejection(
                 Status.WRONG,
                 f"`{hasty.name}` may start before the kernel ahead of it ends, and never waits for "

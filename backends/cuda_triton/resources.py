@@ -37,8 +37,10 @@ class Launch:
     stack: int | None
     """Bytes a thread; it is where spills go."""
     matrix_instructions: Sequence[str] | None
-    jumps_ahead: bool
-    """It may start before the kernel ahead of it ends, and never waits for that."""
+    overlaps: bool
+    """It may start before the kernel ahead of it ends."""
+    waits: bool
+    """It has the instruction that waits for that kernel."""
 
 
 def notes(assembly: str) -> dict[str, Any]:
@@ -60,9 +62,9 @@ def of_triton(kernel: Any) -> Launch:
         registers, stack = facts.get("vgprs"), facts.get("scratch")
     else:
         registers, stack, _ = _usage(kernel.kernel, facts["name"])
-    jumps_ahead = facts.get("launch_pdl", False) and not facts.get("waits", True)
+    order = bool(facts.get("launch_pdl")), facts.get("waits", True)
     size = facts["name"], facts["num_warps"], facts["shared"], registers, stack
-    return Launch(*size, facts.get("matrix_instructions"), jumps_ahead)
+    return Launch(*size, facts.get("matrix_instructions"), *order)
 
 
 def of_cuda(
@@ -90,7 +92,7 @@ def of_cuda(
         raise Rejection(Status.UNFIT, f"`{name}` is launched in clusters, which need capability 90")
     noted = notes(function.binary.ptx)
     size = name, -(-threads // 32), static + shared, registers, stack
-    return Launch(*size, noted["matrix_instructions"], overlap and not noted["waits"])
+    return Launch(*size, noted["matrix_instructions"], overlap, noted["waits"])
 
 
 def summed_up(launches: Sequence[Launch], traits: dict[str, int]) -> Resources:
@@ -108,6 +110,7 @@ def summed_up(launches: Sequence[Launch], traits: dict[str, int]) -> Resources:
         shared,
         min(_occupancy(launch, traits) for launch in launches) if traits["capability"] else None,
         None if None in noted else ", ".join(sorted(matrix)),
+        launches[0].overlaps,
     )
 
 

@@ -4,6 +4,7 @@ import torch
 
 
 def run(logits, targets):
-    # On the CPU, torch's own mean over many rows overflows float16.
-    losses = torch.nn.functional.cross_entropy(logits, targets, reduction="none")
+    # On the CPU, torch's own sums overflow float16.
+    wide = logits if logits.device.type == "cuda" else logits.float()
+    losses = torch.nn.functional.cross_entropy(wide, targets.long(), reduction="none")
     return (losses.sum(dtype=torch.float32) / (targets != -100).sum()).to(logits.dtype)

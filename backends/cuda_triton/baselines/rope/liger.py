@@ -1,4 +1,4 @@
-"""Liger"""
+"""Liger (turning one more head)"""
 
 from liger_kernel.ops.rope import LigerStridedRopeFunction
 
