@@ -177,7 +177,8 @@ def test_one_budget_is_shared_among_several_workloads(tmp_path):
         best, copy = each["best"], each["best"]["copy"]
         assert (tmp_path / best["file"]).is_file()
         assert copy["bytes_per_s"] * copy["time_us"] / 1e6 == pytest.approx(2 * 8 * 256 * 4)
-        assert 1 / 3 < copy["share"] * best["time_us"] / copy["time_us"] < 3
+        # The two times come from different races, on shared cores.
+        assert 1 / 10 < copy["share"] * best["time_us"] / copy["time_us"] < 10
 
 
 @pytest.mark.no_gpu

@@ -18,6 +18,8 @@ from .launches import Launches
 _FLUSH_TIMES_L2 = 4
 _LEAST_FLUSH = 1 << (29 if torch.version.hip else 26)
 """Behind the L2 that an AMD card reports lies another cache, of up to 256 MB."""
+_FLUSHES = 6
+"""One lasts about 70 µs on an H100, and a process that has just woken may need longer to launch."""
 _SHARE_OF_MEMORY = 0.45
 """So that a greedy kernel fails by itself, and leaves room for the judge and the baseline."""
 
@@ -34,7 +36,8 @@ class _GraphBatch:
         start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
         # Writing leaves L2 full of dirty lines, as earlier work would; and while the card does
         # it, the host queues the graph, so that the launch is not timed.
-        self.flush.zero_()
+        for _ in range(_FLUSHES):
+            self.flush.zero_()
         start.record()
         for _ in range(repeats):
             self.graph.replay()
