@@ -2,14 +2,16 @@
 
 import ast
 import re
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
+from autoresearch import family
 from autoresearch.backend import Backend
 from autoresearch.errors import UsageError
 from autoresearch.kernel import Kernel, read_source
 from autoresearch.task import Task
 
-FRAMEWORK = "framework.py"
+FRAMEWORK = "framework"
 """The baseline that every task has. It sets tolerances, and is the fallback in `best.py`."""
 
 
@@ -42,27 +44,53 @@ def guide(backend: Backend) -> str:
     return path.read_text(encoding="utf-8") if path.is_file() else ""
 
 
-def shipped_kernels(backend: Backend, task: str) -> list[Kernel]:
-    """Those that can be checked anywhere come first, so that a short search finds a winner."""
-    paths = sorted((backend.folder / "kernels" / task).glob("*.py"))
-    kernels = [load_kernel(path, backend) for path in paths]
+def shipped_kernels(backend: Backend, task: str, *workloads: Task) -> list[Kernel]:
+    """Of a family, the formats of `workloads`, or every format if there are none.
+
+    Those that can be checked anywhere come first, so that a short search finds a winner.
+    """
+    sources = _sources(backend.folder / "kernels" / task, workloads)
+    kernels = [Kernel.parse(name, as_judged(source, backend)) for name, source in sources.items()]
     return sorted(kernels, key=lambda kernel: backend.needs_device(kernel.source))
+
+
+def in_format(kernels: Iterable[Kernel], workload: Task) -> list[Kernel]:
+    """Without those that were built for another format."""
+    own = workload.options.get("format")
+    return [kernel for kernel in kernels if kernel.built_in.get("format", own) == own]
 
 
 def tasks(backend: Backend) -> list[str]:
     """The tasks that `backend` has, which are those with the framework's baseline."""
-    return sorted(path.parent.name for path in backend.folder.glob(f"baselines/*/{FRAMEWORK}"))
+    paths = backend.folder.glob(f"baselines/*/{FRAMEWORK}.py*")
+    return sorted({path.parent.name for path in paths})
 
 
 def baselines(backend: Backend, workload: Task) -> list[Kernel]:
     """The libraries' versions, the framework's own first. Each is named by its docstring."""
-    folder = backend.folder / "baselines" / workload.name
-    if not (folder / FRAMEWORK).is_file():
+    if workload.name not in tasks(backend):
         has = ", ".join(tasks(backend))
         raise UsageError(f"backend {backend.name} has no task {workload.name}, only {has}")
+    folder = backend.folder / "baselines" / workload.name
+    sources = _sources(folder, [workload])
+    if not any(name.startswith(FRAMEWORK) for name in sources):
+        has = ", ".join(family.formats(folder / (FRAMEWORK + family.SUFFIX)))
+        wanted = workload.options["format"]
+        raise UsageError(f"backend {backend.name} has no format {wanted}, only {has}")
     found = []
-    for path in sorted(folder.glob("*.py"), key=lambda path: (path.name != FRAMEWORK, path)):
-        source = read_source(path)
-        title = ast.get_docstring(ast.parse(source)) or path.stem
-        found.append(Kernel.parse(title.splitlines()[0], source))
+    for name in sorted(sources, key=lambda name: not name.startswith(FRAMEWORK)):
+        title = ast.get_docstring(ast.parse(sources[name])) or name.removesuffix(".py")
+        found.append(Kernel.parse(title.splitlines()[0], sources[name]))
     return [kernel for kernel in found if not kernel.unserved_option(workload)]
+
+
+def _sources(folder: Path, workloads: Sequence[Task]) -> dict[str, str]:
+    """The text of each kernel file in `folder` by name, with its families rendered."""
+    sources = {path.name: read_source(path) for path in folder.glob("*.py")}
+    wanted = {workload.options.get("format") for workload in workloads}
+    for path in folder.glob("*" + family.SUFFIX):
+        for format in family.formats(path):
+            if format in wanted or not workloads:
+                name = f"{path.name.removesuffix(family.SUFFIX)}_{format}.py"
+                sources[name] = family.render(path, format)
+    return dict(sorted(sources.items()))

@@ -76,8 +76,9 @@ class Kernel:
     def unserved_option(self, workload: Task) -> str | None:
         """An option that `workload` sets and `run` does not name, if there is one."""
         served = workload.option_defaults() | self.built_in
+        free = self.positional + self.keyword_only + workload.judge_options
         for name, value in workload.options.items():
-            if name not in self.positional + self.keyword_only and value != served[name]:
+            if name not in free and value != served[name]:
                 return name
         return None
 

@@ -56,6 +56,8 @@ class Expected:
     """How many float32 roundings honest arithmetic, in any order, may add up to."""
     cancelled: Array | float = 0.0
     """Further float32 roundings times their own scale, for terms far larger than the result."""
+    granted: Array | float = 0.0
+    """A further error that counts as one rounding, where the task allows coarser arithmetic."""
 
 
 def roundings_of_sum(terms: int) -> float:
@@ -96,6 +98,8 @@ class Task(ABC):
     """The most that a size may be in a random case, where 300 would not suit."""
     own_distributions: ClassVar[tuple[str, ...]] = ()
     """Distributions that `generate` makes itself, beyond the judge's. `array` draws normally."""
+    judge_options: ClassVar[tuple[str, ...]] = ()
+    """Options that change only how a result is judged, so that a kernel need not name them."""
 
     dtype: str
 
@@ -150,6 +154,11 @@ class Task(ABC):
     def nudged(self, name: str, element: int | float) -> int | float:
         """A clearly different value that an element of the input `name` may also have."""
         return element + 16
+
+    @property
+    def tolerance(self) -> str | None:
+        """Which one is in force, for a task that has several."""
+        return None
 
     @property
     def longest_sum(self) -> int:

@@ -31,9 +31,8 @@ class Target:
         kind, single = DTYPES[dtype], DTYPES["float32"].epsilon
         relative = kind.epsilon + single * expected.roundings
         value = _saturated(xp, expected.value, kind.largest)
-        return cls(
-            value, expected.scale * relative + (single * expected.cancelled + kind.negligible)
-        )
+        absolute = single * expected.cancelled + expected.granted + kind.negligible
+        return cls(value, expected.scale * relative + absolute)
 
 
 @dataclass

@@ -5,6 +5,7 @@ import dataclasses
 import shutil
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future
+from pathlib import Path
 from types import NoneType
 from typing import Any, Self, TypeVar
 
@@ -99,6 +100,12 @@ class Lab:
         self._standing = None
         dealt = self._judge(Dealt, "deal", workload, distribution)
         return Deal(dealt.number, workload, distribution, dealt.scalars)
+
+    def stored_deal(self, workload: Task, name: str, path: Path, offset: int) -> Deal:
+        """Normal inputs, but for `name`: a model's own weights, which `path` holds at `offset`."""
+        self._standing = None
+        dealt = self._judge(Dealt, "deal_stored", workload, name, str(path.resolve()), offset)
+        return Deal(dealt.number, workload, "stored", dealt.scalars)
 
     def standing_deal(self, workload: Task) -> Deal:
         if self._standing is None or self._standing.workload != workload:

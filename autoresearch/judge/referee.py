@@ -8,6 +8,8 @@ from dataclasses import dataclass, field
 from types import EllipsisType
 from typing import Any
 
+import numpy as np
+
 from autoresearch import catalogue
 from autoresearch.backend import Backend, Ceilings, Device
 from autoresearch.judge.comparator import Errors, Target
@@ -92,6 +94,16 @@ class Referee:
         arrays = [value for operand, value in named if isinstance(operand, Operand)]
         scalars = {operand.name: value for operand, value in named if isinstance(operand, Scalar)}
         return self._post(_Hand(next(self._numbers), workload, arrays, scalars))
+
+    def deal_stored(self, workload: Task, name: str, path: str, offset: int) -> Dealt:
+        """Normal inputs, but with the bytes of the input `name` read from a file."""
+        self.deal(workload, NORMAL)
+        position = [operand.name for operand in workload.array_inputs].index(name)
+        operand, raw = workload.array_inputs[position], self._arrays.xp.uint8
+        stored = np.fromfile(path, np.uint8, workload.bytes_of(operand), offset=offset)
+        place = self._hand.arrays[position].reshape(-1).view(raw)
+        place[...] = self._arrays.xp.asarray(stored, device=place.device)
+        return self._post(self._hand)
 
     def deal_standing(self, workload: Task) -> Dealt:
         """The inputs that all quick checks of a workload share, so that one reference serves."""

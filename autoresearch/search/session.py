@@ -98,6 +98,7 @@ class Session:
         examiner = Examiner(lab)
         for place, workload in enumerate(plan.workloads):
             starts, on_new_best = self._starts[workload.name], partial(self._new_best, place)
+            starts = starts if plan.start else catalogue.in_format(starts, workload)
             study = Study(
                 workload, starts, examiner, self.folder, self.meter, self.observer, on_new_best
             )
@@ -177,12 +178,12 @@ class Session:
         """For each task's name."""
         plan, folder, stored = self.plan, self.folder, self.folder.starting_kernels
         tasks = {workload.name: workload for workload in plan.workloads}
-        for workload in tasks.values():
+        for workload in plan.workloads:
             catalogue.baselines(plan.backend, workload)
         if not folder.begun and plan.start is not None:
             return {task: list(plan.start) for task in tasks}
         if not folder.begun:
-            return {task: catalogue.shipped_kernels(plan.backend, task) for task in tasks}
+            return {t: catalogue.shipped_kernels(plan.backend, t, *plan.workloads) for t in tasks}
         if plan.start and [k.hash for k in plan.start] != [k.hash for _, k in stored]:
             raise UsageError(
                 f"{folder.path} did not start from this {plan.start[0].name}: leave start= out "
