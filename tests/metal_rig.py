@@ -29,6 +29,7 @@ KERNELS = {
     for task in TASKS
     for kernel in catalogue.shipped_kernels(MetalMlx(), task)
 }
+QUANTISED = [name for name in KERNELS if name.startswith("quant_matmul/")]
 DEVICE = Device("emulator", False, 0, list(DTYPES), {}, {})
 
 
@@ -54,11 +55,22 @@ class Case:
 
 def workload_of(kernel, sizes, dtype="float16", **options):
     task = TASKS[kernel.partition("/")[0]]
+    options |= KERNELS[kernel].built_in if kernel in KERNELS else {}
     return task(dtype=dtype, **dict(zip(task.size_names, sizes, strict=True)), **options)
 
 
 def at_defaults(kernel, sizes, dtype="float16", **options):
     return Case(kernel, workload_of(kernel, sizes, dtype, **options), KERNELS[kernel].defaults)
+
+
+def covering(configs):
+    """A few of `configs`, the first among them, that have every value which any of them has."""
+    chosen = [configs[0]]
+    unseen = {item for params in configs for item in params.items()} - set(configs[0].items())
+    while unseen:
+        chosen.append(max(configs, key=lambda params: len(unseen & set(params.items()))))
+        unseen -= set(chosen[-1].items())
+    return chosen
 
 
 def draws(workload, distributions):
@@ -70,7 +82,7 @@ def draws(workload, distributions):
 
 
 def is_floating(value):
-    return isinstance(value, np.ndarray) and value.dtype.kind != "i"
+    return isinstance(value, np.ndarray) and value.dtype.kind not in "iu"
 
 
 def assert_right(run, workload, distribution, inputs):

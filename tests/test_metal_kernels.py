@@ -20,10 +20,12 @@ from autoresearch.search.tuner import configurations
 from .metal_rig import (
     DEVICE,
     KERNELS,
+    QUANTISED,
     TASKS,
     Case,
     assert_right,
     at_defaults,
+    covering,
     draws,
     mx,
     workload_of,
@@ -65,16 +67,6 @@ OPTIONS = {
 }
 
 
-def covering(configs):
-    """A few of `configs`, the first among them, that have every value which any of them has."""
-    chosen = [configs[0]]
-    unseen = {item for params in configs for item in params.items()} - set(configs[0].items())
-    while unseen:
-        chosen.append(max(configs, key=lambda params: len(unseen & set(params.items()))))
-        unseen -= set(chosen[-1].items())
-    return chosen
-
-
 def cases_of(name, dtype):
     kernel, loaded = KERNELS[name], Loaded(KERNELS[name], {})
     first, *others = SIZES[name]
@@ -94,7 +86,8 @@ def cases_of(name, dtype):
             yield Case(name, workload, params if fits else kernel.defaults)
 
 
-MATRIX = {(name, dtype): list(cases_of(name, dtype)) for name in KERNELS for dtype in DTYPES}
+PLAIN = [name for name in KERNELS if name not in QUANTISED]
+MATRIX = {(name, dtype): list(cases_of(name, dtype)) for name in PLAIN for dtype in DTYPES}
 
 
 def is_tiny(case):
@@ -104,7 +97,7 @@ def is_tiny(case):
 
 def matrix():
     """By default, two seeded cases of each kernel: one under 8 elements, one of another dtype."""
-    for name in KERNELS:
+    for name in PLAIN:
         chooser = random.Random(name)
         sampled = [
             chooser.choice([case for case in MATRIX[name, dtype] if is_tiny(case) == tiny])
@@ -124,7 +117,7 @@ def test_matches_the_reference(metal_rig, case):
         assert counts.bytes_stored.total() == sum(map(workload.bytes_of, workload.outputs))
 
 
-@pytest.mark.parametrize("name", KERNELS)
+@pytest.mark.parametrize("name", PLAIN)
 def test_the_matrix_has_every_value_of_every_parameter(name):
     wanted = {(key, value) for key, values in KERNELS[name].space.items() for value in values}
     for dtype in DTYPES:
@@ -153,7 +146,7 @@ def uncompiled():
 
 
 @pytest.mark.usefixtures("uncompiled")
-@pytest.mark.parametrize("task", TASKS)
+@pytest.mark.parametrize("task", [task for task in TASKS if task != "quant_matmul"])
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_the_fallback_is_right_on_all_inputs_and_other_baselines_on_timed_ones(task, dtype):
     usual = workload_of(task, [2] * len(TASKS[task].size_names), dtype)

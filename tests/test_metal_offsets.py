@@ -64,6 +64,16 @@ def cases():
         per_group=per_group, shaped="b", layout="linear",
     )  # fmt: skip
 
+    params = KERNELS["quant_matmul/few_rows_q6_k"].defaults
+    per_group = params["columns"] * params["simdgroups"] * 32 // params["lanes"]
+    moved = {"w": 210, "y": 1}
+    yield huge("quant_matmul/few_rows_q6_k", (1, 67, 256), moved, per_group=per_group, shaped="w")
+    name, moved = "quant_matmul/skinny_affine4", {"w": 512, "scales": 64, "biases": 64, "y": 1}
+    yield huge(name, (1, 19, 4096), moved, per_group=KERNELS[name].defaults["columns"], shaped="w")
+    name, moved = "quant_matmul/tiled_q4_0", {"x": 64, "y": 67}
+    per_group = KERNELS[name].defaults["block_m"]
+    yield huge(name, (70, 67, 64), moved, axis="z", per_group=per_group, shaped="x")
+
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("case", "edit"), list(cases()))
