@@ -56,6 +56,12 @@ class Ceilings:
     def floor_seconds(self, workload: Task) -> float:
         return max(workload.bytes / self.bytes_per_s, workload.flops / self.flops_per_s)
 
+    def headroom(self, workload: Task) -> float:
+        """How many times faster than that floor the arithmetic that the task admits could be."""
+        rate = self.flops_per_s * (workload.tolerance.headroom if workload.tolerance else 1)
+        fastest = Ceilings(self.bytes_per_s, rate)
+        return self.floor_seconds(workload) / fastest.floor_seconds(workload)
+
 
 @dataclass(frozen=True)
 class Layout:

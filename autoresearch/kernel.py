@@ -23,10 +23,12 @@ class Kernel:
     source: str
     space: dict[str, list[Param]]
     built_in: dict[str, Option]
-    """The options that an exported kernel was built for, in place of the task's defaults."""
+    """The options that a rendered or exported kernel was built for, in place of the defaults."""
     positional: tuple[str, ...]
     keyword_only: tuple[str, ...]
     has_supports: bool
+    incumbent: bool
+    """Of a baseline: it is what the user runs today, and so the one to beat even if not fastest."""
 
     @classmethod
     def parse(cls, name: str, source: str) -> Self:
@@ -59,6 +61,7 @@ class Kernel:
             tuple(positional),
             tuple(keyword_only),
             "supports" in bound,
+            "INCUMBENT" in bound,
         )
 
     @staticmethod
@@ -81,6 +84,12 @@ class Kernel:
             if name not in free and value != served[name]:
                 return name
         return None
+
+    def as_built(self, workload: Task) -> Task:
+        """`workload` with the options that the kernel has built in."""
+        for name, value in self.built_in.items():
+            workload = workload.with_option(name, value)
+        return workload
 
     def excuse(self, workload: Task) -> str:
         """Why the kernel does not serve `workload`, given that it does not."""

@@ -60,6 +60,14 @@ class Expected:
     """A further error that counts as one rounding, where the task allows coarser arithmetic."""
 
 
+@dataclass(frozen=True)
+class Tolerance:
+    name: str
+    admits: str
+    headroom: float = 1.0
+    """How many times the roofline's rate the arithmetic that it admits may reach."""
+
+
 def roundings_of_sum(terms: int) -> float:
     """For `Expected.roundings`. Errors mostly cancel, but a long sum in sequence also drifts."""
     return 2 + math.sqrt(terms) + terms / 64
@@ -156,9 +164,14 @@ class Task(ABC):
         return element + 16
 
     @property
-    def tolerance(self) -> str | None:
+    def tolerance(self) -> Tolerance | None:
         """Which one is in force, for a task that has several."""
         return None
+
+    @property
+    def ceiling_dtype(self) -> str:
+        """That of the library's product whose rate is the roofline."""
+        return self.dtype
 
     @property
     def longest_sum(self) -> int:

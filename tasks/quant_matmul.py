@@ -20,12 +20,18 @@ from autoresearch.task import (
     Option,
     Sizes,
     Task,
+    Tolerance,
     Values,
     roundings_of_sum,
 )
 
 from .quant_formats import AFFINE, GGUF, Unpacked, canonical_format, confirm, fields
 
+# GeForce cards multiply 8-bit integers four times as fast as float16 with float32 sums.
+_GGML = Tolerance("ggml", "float16 arithmetic, and activations in 8-bit blocks of 32", headroom=4)
+_STRICT = Tolerance("strict", "only rounding to the dtype, with sums in float32")
+_COARSEST = 2.0**-7
+"""Of a result, what 16-bit arithmetic is granted even where 8 bits happen to be exact."""
 _GROUP_SIZES = (32, 64, 128)
 _RUN = 32
 """The activations that may share one 8-bit scale."""
@@ -74,8 +80,12 @@ class QuantMatmul(Task):
         return {"format": self.format, **super().changed_options}
 
     @property
-    def tolerance(self) -> str:
-        return "strict" if self.strict else "ggml's"
+    def tolerance(self) -> Tolerance:
+        return _STRICT if self.strict else _GGML
+
+    @property
+    def ceiling_dtype(self) -> str:
+        return "float16" if self.dtype == "float32" else self.dtype
 
     @property
     def inputs(self) -> tuple[Operand, ...]:
@@ -144,16 +154,9 @@ class QuantMatmul(Task):
             for start in range(0, self.n, step)
         ]
         value, terms, parts, noise = (xp.concat(each, axis=1) for each in zip(*pieces, strict=True))
-        roundings = roundings_of_sum(self.k)
-        return (
-            Expected(
-                value,
-                xp.maximum(xp.abs(value), terms),
-                roundings,
-                cancelled=roundings * parts,
-                granted=0.0 if self.strict else _deviations(xp, x) * noise,
-            ),
-        )
+        scale, roundings = xp.maximum(xp.abs(value), terms), roundings_of_sum(self.k)
+        granted = 0.0 if self.strict else xp.maximum(_deviations(xp, x) * noise, _COARSEST * scale)
+        return (Expected(value, scale, roundings, roundings * parts, granted),)
 
     def _sums(self, xp: Any, x: Array, *stored: Array) -> tuple[Array, Array, Array, Array]:
         """For some rows of weights: the product, and three roots of sums of squares.
@@ -174,13 +177,10 @@ class QuantMatmul(Task):
         # The mean square, over all codes, of `scale * code` or of the weight if that is more.
         span = scales * 2**self.bits
         squares = span * span / 3 + xp.clip(offsets * (span + offsets), 0, None)
-        grouped = (x.shape[0], scales.shape[1], -1)
-        variances = xp.broadcast_to(
-            _steps(xp, x)[..., None] ** 2 / 12, (*_steps(xp, x).shape, _RUN)
-        )
+        errors = xp.broadcast_to(_steps(xp, x)[..., None] ** 2 / 12, (len(x), self.k // _RUN, _RUN))
         parts, noise = (
-            xp.sqrt(xp.sum(xp.reshape(each, grouped), axis=-1) @ squares.T)
-            for each in (x * x, variances)
+            xp.sqrt(xp.sum(xp.reshape(each, (len(x), scales.shape[1], -1)), axis=2) @ squares.T)
+            for each in (x * x, errors)
         )
         return value, xp.sqrt((x * x) @ weights.T), parts, noise
 

@@ -15,7 +15,7 @@ _LITERAL = {
     "brief": ("run",),
     "submit": ("run", "kernel", "start", "note"),
     "doctor": (),
-    "list": (),
+    "list": ("kernel",),
 }
 _FOR_AGENTS = ("brief", "submit")
 _SWITCHES = ("-m", "--multirun", "--resolve")

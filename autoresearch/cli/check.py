@@ -29,15 +29,15 @@ def check(arguments: Arguments) -> int:
         settings = config.build(values)
 
         def conclude(workload: Task, found: Findings | Rejection) -> None:
-            title = f"{path} as {workload.label}"
+            title, tolerance = f"{path} as {workload.label}", wording.tolerance(workload)
             correct.append(isinstance(found, Findings))
             if isinstance(found, Findings):
                 verdict = f"correct; {wording.verdict(found.measurement)}"
-                display.conclusion(title, verdict, wording.details(found))
+                display.conclusion(title, verdict, wording.details(found) + tolerance)
             elif found.status is Status.NOT_RUN:
                 raise UsageError(f"{path} cannot be checked on this machine: {found}") from None
             else:
-                display.conclusion(title, f"{found.status}: {found.message}", [])
+                display.conclusion(title, f"{found.status}: {found.message}", tolerance)
 
         with Display() as display:
             try:
@@ -79,7 +79,7 @@ def _examine(
             if lab.device.timed:
                 display.doing("timing")
                 baseline = examiner.baseline(workload)
-                display.baseline(workload, baseline, lab.ceilings(workload.dtype))
+                display.baseline(workload, baseline, lab.ceilings(workload.ceiling_dtype))
                 for warning in filter(None, [*baseline.warnings, lab.rivals()]):
                     display.warning(warning)
             return examination.measured(sustained=True)

@@ -81,7 +81,8 @@ def doctor(arguments: Arguments) -> int:
             examiner = Examiner(lab)
             try:
                 _describe(lab, settings.task, report)
-                _run_shipped(examiner, workloads, report)
+                every_format = arguments.has("task") and not arguments.has("task.format")
+                _run_shipped(examiner, workloads, report, every_format)
                 _run_specimens(examiner, [workload.name for workload in workloads], report)
             finally:  # It is needed most when something has broken.
                 report.show()
@@ -130,11 +131,14 @@ def _noise(lab: Lab, workload: Task) -> str:
     )
 
 
-def _run_shipped(examiner: Examiner, workloads: list[Task], report: _Report) -> None:
+def _run_shipped(
+    examiner: Examiner, workloads: list[Task], report: _Report, every_format: bool
+) -> None:
     lab = examiner.lab
     report.display.say("\nShipped kernels, in each dtype:")
     for workload in workloads:
-        for kernel in catalogue.shipped_kernels(lab.backend, workload.name):
+        kernels = catalogue.shipped_kernels(lab.backend, workload.name)
+        for kernel in kernels if every_format else catalogue.in_format(kernels, workload):
             name = f"{workload.name}/{kernel.name}"
             report.display.doing(name)
             results = []
@@ -152,7 +156,7 @@ def _run_shipped(examiner: Examiner, workloads: list[Task], report: _Report) -> 
 
 def _run_one(examiner: Examiner, kernel: Kernel, usual: Task, dtype: str) -> str:
     """Check a kernel at a few sizes, and time it briefly if it serves the `usual` workload."""
-    lab = examiner.lab
+    lab, usual = examiner.lab, kernel.as_built(usual)
     served = _served(lab, kernel, dataclasses.replace(usual, dtype=dtype))
     if served is None:
         return f"{dtype} not served here"

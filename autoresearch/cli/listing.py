@@ -1,15 +1,20 @@
 """The list command: backends, tasks, and the kernels that each pair has."""
 
+import sys
+
 from autoresearch import catalogue
 from autoresearch.cli import config
 from autoresearch.cli.arguments import Arguments
 from autoresearch.cli.display import Display
-from autoresearch.errors import UsageError
+from autoresearch.errors import UsageError, unknown
+from autoresearch.kernel import Kernel
 
 
 def listing(arguments: Arguments) -> int:
+    if "kernel" in arguments.paths:
+        return _print_kernel(arguments)
     if arguments.overrides or arguments.flags:
-        raise UsageError("list takes no settings")
+        raise UsageError("list takes no settings, unless kernel= names one to print")
     display, backends = Display(), config.backends()
     default = config.with_backend([])[0].partition("=")[2]
     display.say("Backends", "bold")
@@ -26,5 +31,34 @@ def listing(arguments: Arguments) -> int:
         for name, backend in backends.items():
             if kernels := catalogue.shipped_kernels(backend, task):
                 label = config.default_task(task, name).label.removeprefix(f"{task} ")
-                display.say(f"  {name:<12} {label}: {', '.join(k.name for k in kernels)}")
+                display.say(f"  {name:<12} {label}: {_names(kernels)}")
+    return 0
+
+
+def _names(kernels: list[Kernel]) -> str:
+    """Each family once, after which come the formats."""
+    formats = [str(kernel.built_in.get("format", "")) for kernel in kernels]
+    names = [
+        kernel.name.replace(format, "FORMAT") if format else kernel.name
+        for kernel, format in zip(kernels, formats, strict=True)
+    ]
+    listed = " ".join(sorted(set(formats))).strip()
+    return ", ".join(dict.fromkeys(names)) + (listed and f"; FORMAT: {listed}")
+
+
+def _print_kernel(arguments: Arguments) -> int:
+    """A shipped kernel as one whole file, to start from."""
+    given = dict(each.split("=", 1) for each in config.with_backend(arguments.overrides))
+    if given.keys() != {"task", "backend"} or arguments.flags:
+        raise UsageError("list kernel=NAME takes task=NAME, and backend=NAME if need be")
+    for group, name in given.items():
+        if name not in config.choices(group):
+            raise unknown(group, name, config.choices(group))
+    backend, wanted = config.backends()[given["backend"]], str(arguments.paths["kernel"])
+    kernels = {kernel.name: kernel for kernel in catalogue.shipped_kernels(backend, given["task"])}
+    if not kernels:
+        raise UsageError(f"backend {backend.name} has no task {given['task']}: see list")
+    if wanted not in kernels:
+        raise unknown("kernel", wanted, kernels)
+    sys.stdout.buffer.write(kernels[wanted].source.encode())
     return 0

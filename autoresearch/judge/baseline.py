@@ -12,8 +12,10 @@ from autoresearch.judge.contender import Contender
 from autoresearch.judge.lab import Lab
 from autoresearch.judge.statistics import median_ratio
 from autoresearch.judge.timing import Race
+from autoresearch.judge.values import DISTRIBUTIONS
 from autoresearch.kernel import Candidate, Kernel
 from autoresearch.task import Task
+from autoresearch.trial import Status
 
 _WEAK_SHARE = 0.5
 # Two paths this close usually launch the same kernel, and the plainer one keeps the name.
@@ -35,7 +37,9 @@ class Baseline:
     """The time at the roofline."""
     libraries: list[LibraryTime]
     others: tuple[Contender, ...] = ()
-    """The slower libraries. They stay loaded, since compiling one again takes seconds."""
+    """The other libraries. They stay loaded, since compiling one again takes seconds."""
+    headroom: float = 1.0
+    caveats: tuple[str, ...] = ()
 
     @property
     def name(self) -> str:
@@ -43,24 +47,26 @@ class Baseline:
 
     def floor_beside(self, own_seconds: float) -> float:
         """The floor in a race where it took `own_seconds`: the machine may have sped up since."""
-        return self.floor_s * min(1, own_seconds * 1e6 / self.time_us)
+        return self.floor_s / self.headroom * min(1, own_seconds * 1e6 / self.time_us)
 
     @property
     def warnings(self) -> list[str]:
         share = self.floor_s * 1e6 / self.time_us
         if share >= _WEAK_SHARE:
-            return []
+            return list(self.caveats)
         return [
+            *self.caveats,
             f"the baseline, {self.name}, reaches only {share:.0%} of the roofline here, so judge "
-            "a kernel by its own share as well as by its speedup"
+            "a kernel by its own share as well as by its speedup",
         ]
 
 
 def find_baseline(lab: Lab, workload: Task, earlier: Sequence[LibraryTime] = ()) -> Baseline:
     """One that failed `earlier` is not tried again: that would end all workloads' libraries."""
-    floor = lab.ceilings(workload.dtype).floor_seconds(workload)
+    ceilings = lab.ceilings(workload.ceiling_dtype)
     deal = lab.standing_deal(workload)
     verified: list[Contender] = []
+    caveats: list[str] = []
     absent = [library for library in earlier if library.time_us is None]
     for kernel in catalogue.baselines(lab.backend, workload):
         if any(library.name == kernel.name for library in absent):
@@ -77,6 +83,8 @@ def find_baseline(lab: Lab, workload: Task, earlier: Sequence[LibraryTime] = ())
         except Rejection as failure:
             lab.require_disk()
             absent.append(LibraryTime(kernel.name, None, failure.message.splitlines()[0]))
+            if kernel.incumbent:
+                caveats.append(f"{kernel.name} is not the baseline: {absent[-1].note}")
             lab.crew.retire(lab.crew.library)
             verified = [Contender(lab, lab.crew.library, kept.candidate) for kept in verified]
         else:
@@ -88,6 +96,7 @@ def find_baseline(lab: Lab, workload: Task, earlier: Sequence[LibraryTime] = ())
     for place in range(1, len(verified)):
         if median_ratio(times[place], times[best]) > _SAME_SPEED:
             best = place
+    best = next((at for at, each in enumerate(verified) if each.candidate.kernel.incumbent), best)
     ranked = [
         LibraryTime(contender.candidate.kernel.name, median(seconds) * 1e6)
         for contender, seconds in zip(verified, times, strict=True)
@@ -95,9 +104,37 @@ def find_baseline(lab: Lab, workload: Task, earlier: Sequence[LibraryTime] = ())
     losers = (*verified[:best], *verified[best + 1 :])
     for loser in losers:
         loser.disarm()
+    if verified[best].candidate.kernel.incumbent:
+        caveats += _stressed(lab, verified[best].candidate, workload)
     seconds = median(times[best])
     # A library cannot cheat: if it passes the ceiling, the ceiling was measured too low.
-    return Baseline(verified[best], seconds * 1e6, min(floor, seconds), ranked + absent, losers)
+    floor, headroom = min(ceilings.floor_seconds(workload), seconds), ceilings.headroom(workload)
+    libraries = ranked + absent
+    return Baseline(verified[best], seconds * 1e6, floor, libraries, losers, headroom, (*caveats,))
+
+
+def _stressed(lab: Lab, incumbent: Candidate, workload: Task) -> list[str]:
+    """What it fails of the inputs that a kernel must pass. It may crash, so it runs apart."""
+    failed, contender = [], None
+    for distribution in DISTRIBUTIONS[1:] + workload.own_distributions:
+        if contender is None:
+            contender = Contender(lab, lab.crew.fresh_worker(), incumbent)
+        try:
+            contender.check_call(lab.deal(workload, distribution))
+        except Rejection as failure:
+            lab.require_disk()
+            failed.append(distribution)
+            if failure.status is not Status.WRONG or not contender.worker.alive:
+                lab.discard(contender.worker)
+                contender = None
+    if contender:
+        lab.discard(contender.worker)
+    if not failed:
+        return []
+    return [
+        f"{incumbent.kernel.name} stays the baseline at {workload.label}, though it fails the "
+        f"check on {', '.join(map(repr, failed))} inputs, which a kernel must pass"
+    ]
 
 
 def _installed(kernel: Kernel) -> bool:

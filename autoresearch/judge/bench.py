@@ -8,7 +8,7 @@ import statistics
 import sys
 import time
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
 from autoresearch.backend import Backend, Batch, Inputs, LazyBatch, Run
@@ -17,6 +17,7 @@ from autoresearch.judge import guards, mailbox
 from autoresearch.judge.guards import POISON, CallLedger, Guarded, differences
 from autoresearch.judge.loader import Loaded
 from autoresearch.judge.mailbox import Deal, Mailbox, roll_into, rolled_parts
+from autoresearch.judge.prepared import Prepared
 from autoresearch.judge.tamper import Seal
 from autoresearch.kernel import Candidate
 from autoresearch.task import Array, Scalar, Task
@@ -40,6 +41,11 @@ class _Entry:
     loaded: Loaded
     batch: Batch | None = None
     ledgers: list[CallLedger | None] = field(default_factory=list)
+    prepared: dict[int, Prepared] = field(default_factory=dict)
+    """By the position of the array that each stands in for."""
+
+    def disarm(self) -> None:
+        self.batch, self.ledgers, self.prepared = None, [], {}
 
 
 class Bench:
@@ -66,9 +72,9 @@ class Bench:
 
     def call(self, key: int, deal: Deal, shift: int) -> int:
         """Make one watched call and post its results. Returns the bytes that it allocated."""
-        self._fill(deal, [shift])
+        self._fill(key, deal, [shift])
         ledger = self._ledger(key, poison_at_once=True)
-        result = self._runtime.verify(self._bound(key, deal), self._inputs(deal, 0), ledger)
+        result = self._runtime.verify(self._bound(key, deal), self._inputs(key, deal, 0), ledger)
         self._post(deal, 0, result, ledger)
         return ledger.allocated_bytes if ledger else 0
 
@@ -79,9 +85,11 @@ class Bench:
 
         It aims for `calls`, within a `span` of seconds. Returns a call's median time to return.
         """
-        self._fill(deal, [0])
+        self._fill(key, deal, [0])
         library = self._entries[key].candidate.library
-        call = self._backend.call(self._bound(key, deal), self._inputs(deal, 0), library=library)
+        call = self._backend.call(
+            self._bound(key, deal), self._inputs(key, deal, 0), library=library
+        )
         times: list[float] = []
         earliest, latest = (time.perf_counter() + seconds for seconds in span)
         while time.perf_counter() < (latest if len(times) < calls else earliest):
@@ -90,7 +98,7 @@ class Bench:
             times.append(time.perf_counter() - start)
             if len(times) % 16 == 0:  # A full queue would make launches wait for the device.
                 self._arrays.wait()
-        self._fill(deal, [shift])
+        self._fill(key, deal, [shift])
         self._post(deal, 0, call.result(), None)
         return statistics.median(times)
 
@@ -98,30 +106,31 @@ class Bench:
         """Prepare a batch. Returns its calls, fewer for a slow kernel, and what each allocates."""
         entry, run = self._entries[key], self._bound(key, deal)
         entry.batch, entry.ledgers = None, []
-        self._fill(deal, [0])
+        self._fill(key, deal, [0])
         for _ in range(2):  # The first call may also load the code.
             warm_up = self._ledger(key, poison_at_once=False)
             start = time.perf_counter()
-            self._runtime.verify(run, self._inputs(deal, 0), warm_up)
+            self._runtime.verify(run, self._inputs(key, deal, 0), warm_up)
             self._arrays.wait()
             by_time = int(LONGEST_SAMPLE_S / (time.perf_counter() - start))
             if by_time >= most:
                 break
         allocated = warm_up.allocated_bytes if warm_up else 0
-        by_memory = memory // allocated if allocated else most
+        held = allocated + sum(each.array.nbytes for each in entry.prepared.values())
+        by_memory = memory // held if held else most
         calls = max(1, min(most, by_time, by_memory))
-        self._fill(deal, [0] * calls)
+        self._fill(key, deal, [0] * calls)
         entry.ledgers = [self._ledger(key, poison_at_once=False) for _ in range(calls)]
-        slots = [self._inputs(deal, slot) for slot in range(calls)]
+        slots = [self._inputs(key, deal, slot) for slot in range(calls)]
         entry.batch = self._runtime.time(run, slots, entry.ledgers)
         return calls, allocated
 
     def disarm(self, key: int) -> None:
-        self._entries[key].batch, self._entries[key].ledgers = None, []
+        self._entries[key].disarm()
 
     def stage(self, key: int, deal: Deal, shifts: list[int], repeats: int) -> None:
         """Put new values in each slot of the batch, and poison all that it allocates."""
-        self._fill(deal, shifts)
+        self._fill(key, deal, shifts)
         for ledger in self._entries[key].ledgers:
             if ledger:
                 ledger.reset()
@@ -148,19 +157,18 @@ class Bench:
         watched = not self._entries[key].candidate.library
         return CallLedger(self._arrays, poison_at_once) if watched else None
 
-    def _inputs(self, deal: Deal, slot: int) -> Inputs:
-        arrays = iter(self._slots[slot].arrays)
-        return [
-            deal.scalars[o.name] if isinstance(o, Scalar) else next(arrays)
-            for o in deal.workload.inputs
-        ]
+    def _inputs(self, key: int, deal: Deal, slot: int) -> Inputs:
+        prepared, arrays = self._entries[key].prepared, enumerate(self._slots[slot].arrays)
+        return _arguments(
+            deal, (prepared[at].slots[slot] if at in prepared else x for at, x in arrays)
+        )
 
-    def _fill(self, deal: Deal, shifts: Sequence[int]) -> None:
+    def _fill(self, key: int, deal: Deal, shifts: Sequence[int]) -> None:
         if self._deal != deal:
             if self._deal and self._deal.workload != deal.workload:
                 self._slots = []
                 for entry in self._entries.values():
-                    entry.batch, entry.ledgers = None, []
+                    entry.disarm()
             self._dealt = []
             self._deal, self._dealt = deal, self._mailbox.fetch(deal.workload, "inputs")
         while len(self._slots) < len(shifts):
@@ -168,6 +176,20 @@ class Bench:
         for slot, shift in zip(self._slots, shifts, strict=False):
             roll_into(deal.workload, slot.arrays, self._dealt, shift)
             slot.shift = shift
+        if self._entries[key].candidate.library:
+            self._prepare(self._entries[key], deal, shifts)
+
+    def _prepare(self, entry: _Entry, deal: Deal, shifts: Sequence[int]) -> None:
+        for position, operand in enumerate(deal.workload.array_inputs):
+            if not entry.loaded.defines(function := f"prepare_{operand.name}"):
+                continue
+            known = entry.prepared.get(position)
+            if known is None or known.deal != deal:
+                prepare = entry.loaded.bind(entry.candidate, deal.workload, function)
+                made = self._backend.call(prepare, _arguments(deal, self._dealt), library=True)
+                known = Prepared(deal, made.result(), known.slots if known else [])
+            entry.prepared[position] = known
+            known.roll(self._arrays, position, shifts)
 
     def _new_slot(self, deal: Deal) -> _Slot:
         workload, slot = deal.workload, _Slot([], [])
@@ -214,3 +236,10 @@ class Bench:
             changed[operand.name] += differences(self._arrays.xp, now, dealt)
         for name, count in (+changed).items():
             raise Rejection(Status.WRONG, f"it changed {count} elements of its input `{name}`")
+
+
+def _arguments(deal: Deal, arrays: Iterable[Array]) -> Inputs:
+    each = iter(arrays)
+    return [
+        deal.scalars[o.name] if isinstance(o, Scalar) else next(each) for o in deal.workload.inputs
+    ]

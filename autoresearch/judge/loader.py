@@ -36,9 +36,12 @@ class Loaded:
         sys.modules[self._module.__name__] = self._module
         exec(compile(kernel.source, filename, "exec", dont_inherit=True), vars(self._module))
 
-    def bind(self, candidate: Candidate, workload: Task) -> Run:
+    def bind(self, candidate: Candidate, workload: Task, function: str = "run") -> Run:
         keywords = candidate.params | self._kernel.option_keywords(workload)
-        return functools.partial(self._module.run, **keywords)
+        return functools.partial(getattr(self._module, function), **keywords)
+
+    def defines(self, function: str) -> bool:
+        return hasattr(self._module, function)
 
     def supports(self, workload: Task, params: Params, device: Device) -> bool:
         if not self._kernel.has_supports:

@@ -38,6 +38,11 @@ def create_mailbox(folder: Path) -> int:
         return os.dup(file.fileno())
 
 
+def rolled_by(position: int, shift: int) -> int:
+    """How many elements or rows `shift` moves the input array at `position`."""
+    return shift * (2 * position + 1)
+
+
 def rolled_parts(
     workload: Task, targets: list[Array], sources: list[Array], shift: int
 ) -> Iterator[tuple[Operand, Array, Array]]:
@@ -47,7 +52,7 @@ def rolled_parts(
         # Integers may be packed records, which only a move by whole rows keeps valid.
         step = math.prod(sources[position].shape[1:]) if operand.dtype else 1
         count = source.shape[0]
-        offset = shift * (2 * position + 1) * step % count
+        offset = rolled_by(position, shift) * step % count
         yield operand, target[offset:], source[: count - offset]
         if offset:
             yield operand, target[:offset], source[count - offset :]

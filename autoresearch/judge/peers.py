@@ -48,7 +48,7 @@ def race_peers(
 
 def _copiers(lab: Lab, workload: Task) -> list[Candidate]:
     """Of the largest input. None unless memory is what limits the workload."""
-    ceilings = lab.ceilings(workload.dtype)
+    ceilings = lab.ceilings(workload.ceiling_dtype)
     if workload.bytes / ceilings.bytes_per_s < ceilings.floor_seconds(workload):
         return []
     place = workload.inputs.index(max(workload.array_inputs, key=workload.bytes_of))

@@ -46,7 +46,7 @@ class Race:
         self._subject = contenders[0]
         workload = deal.workload
         memory = int(lab.device.memory_bytes * _BATCH_SHARE_OF_MEMORY)
-        by_time = math.ceil(_BATCH_S / lab.ceilings(workload.dtype).floor_seconds(workload))
+        by_time = math.ceil(_BATCH_S / lab.ceilings(workload.ceiling_dtype).floor_seconds(workload))
         most = max(1, min(_MOST_CALLS, by_time, memory // workload.bytes))
         # A batch has a fixed cost, so all get the same length: that of the slowest.
         waiting = list(contenders)

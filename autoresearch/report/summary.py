@@ -87,6 +87,7 @@ def _workload(standing: Standing, delivery: Delivery) -> dict[str, Any]:
         "sizes": workload.sizes,
         "dtype": workload.dtype,
         "options": workload.options,
+        "tolerance": workload.tolerance.name if workload.tolerance else "strict",
         "trials": len(standing.trials),
         "rewrites": len(standing.population.rewrites),
         "verdict": verdict,

@@ -124,6 +124,11 @@ def details(findings: Findings) -> list[tuple[str, str]]:
     return lines
 
 
+def tolerance(workload: Task) -> list[tuple[str, str]]:
+    used = workload.tolerance
+    return [("tolerance", f"{used.name}, which admits {used.admits}")] if used else []
+
+
 def outcome(standing: Standing) -> tuple[str, list[tuple[str, str]]]:
     """A search's verdict on one workload, and the lines under it."""
     champion = standing.champion
@@ -135,7 +140,8 @@ def outcome(standing: Standing) -> tuple[str, list[tuple[str, str]]]:
     rewrite = standing.population.members[trial.source_hash].rewrite
     if rewrite and rewrite.hypothesis:
         lines.append(("idea", f"{rewrite.hypothesis} ({rewrite.author})"))
-    return verdict(champion.findings.measurement), lines + details(champion.findings)
+    lines += details(champion.findings) + tolerance(standing.workload)
+    return verdict(champion.findings.measurement), lines
 
 
 def route(standing: Standing, delivery: Delivery) -> list[tuple[str, str]]:
@@ -150,7 +156,9 @@ def route(standing: Standing, delivery: Delivery) -> list[tuple[str, str]]:
 def brief_outcome(standing: Standing, delivery: Delivery) -> tuple[str, list[tuple[str, str]]]:
     """For one shape of several."""
     text, lines = outcome(standing)
-    kept = [line for line in lines if line[0] in ("kernel", "idea", "time", "sustained")]
+    kept = [
+        line for line in lines if line[0] in ("kernel", "idea", "time", "sustained", "tolerance")
+    ]
     return text, kept + route(standing, delivery)
 
 

@@ -44,7 +44,9 @@ class Evidence:
         return {
             "task": workload,
             "description": inspect.getdoc(inspect.getmodule(type(workload))) or "",
-            "changed_options": list(workload.changed_options),
+            "changed_options": [
+                name for name in workload.changed_options if name not in workload.judge_options
+            ],
             "framework": framework,
             "backend": self.backend.name,
             "imports": self.backend.allowed_imports + STANDARD_IMPORTS,

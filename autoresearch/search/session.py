@@ -126,7 +126,7 @@ class Session:
             return
         self.observer.doing("timing the libraries")
         standing, workload = study.standing, study.standing.workload
-        standing.ceilings = self.lab.ceilings(workload.dtype)
+        standing.ceilings = self.lab.ceilings(workload.ceiling_dtype)
         standing.baseline = found = study.examiner.baseline(workload)
         self.observer.baseline(workload, found, standing.ceilings)
         for warning in found.warnings:
