@@ -74,7 +74,7 @@ def find_baseline(lab: Lab, workload: Task, earlier: Sequence[LibraryTime] = ())
         if not _installed(kernel):
             absent.append(LibraryTime(kernel.name, None, "not installed"))
             continue
-        if kernel.has_supports and not lab.supported(kernel, workload, [{}]):
+        if not _may_serve(lab, kernel, workload):
             continue
         try:
             contender = Contender(lab, lab.crew.library, Candidate(kernel, {}, library=True))
@@ -135,6 +135,13 @@ def _stressed(lab: Lab, incumbent: Candidate, workload: Task) -> list[str]:
         f"{incumbent.kernel.name} stays the baseline at {workload.label}, though it fails the "
         f"check on {', '.join(map(repr, failed))} inputs, which a kernel must pass"
     ]
+
+
+def _may_serve(lab: Lab, kernel: Kernel, workload: Task) -> bool:
+    try:
+        return not kernel.has_supports or bool(lab.supported(kernel, workload, [{}]))
+    except Rejection:  # A library may not load in a compile worker, which has no device.
+        return True
 
 
 def _installed(kernel: Kernel) -> bool:

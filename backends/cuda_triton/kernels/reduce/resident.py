@@ -1,7 +1,8 @@
 """The sum or maximum of each row, for rows short enough to be loaded at once.
 
-Short rows go several to a program, so that each program still moves enough bytes. A row's length
-comes as a count of vectors, which lets the compiler prove that its loads are aligned.
+Short rows go several to a program, so that each program still moves enough bytes. A row is held in
+parts of one vector a thread, so a length that is not a power of two wastes less than one part. It
+comes as a count of vectors, which lets the compiler prove that the loads are aligned.
 """
 
 import math
@@ -11,8 +12,8 @@ import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 SPACE = {
-    "elements": [4096, 2048, 8192, 1024],
-    "per_thread": [32, 16, 64],
+    "elements": [4096, 8192, 2048],
+    "per_thread": [16, 32, 8],
     "evict": ["", "evict_first"],
     "overlap": [False, True],
 }
@@ -24,8 +25,8 @@ def supports(case, params):
 
 @triton.jit
 def reduce(
-    x, y, rows, vectors, MAX: tl.constexpr,
-    VECTOR: tl.constexpr, ROWS: tl.constexpr, COLS: tl.constexpr, EVICT: tl.constexpr,
+    x, y, MAX: tl.constexpr, EVICT: tl.constexpr, rows, vectors,
+    VECTOR: tl.constexpr, ROWS: tl.constexpr, PART: tl.constexpr, PARTS: tl.constexpr,
     launch_pdl: tl.constexpr,
 ):  # fmt: skip
     if launch_pdl:
@@ -33,11 +34,15 @@ def reduce(
         gdc_launch_dependents()
     cols = vectors * VECTOR
     row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
-    col = tl.arange(0, COLS)[None, :]
-    offsets, inside = row * cols + col, (row < rows) & (col < cols)
+    lanes = tl.arange(0, PART)[None, :]
     nothing = float("-inf") if MAX else 0.0
-    values = tl.load(x + offsets, inside, nothing, eviction_policy=EVICT).to(tl.float32)
-    result = tl.max(values, 1, keep_dims=True) if MAX else tl.sum(values, 1, keep_dims=True)
+    totals = tl.full((ROWS, PART), nothing, tl.float32)
+    for part in tl.static_range(PARTS):
+        col = part * PART + lanes
+        offsets, inside = row * cols + col, (row < rows) & (col < cols)
+        values = tl.load(x + offsets, inside, nothing, eviction_policy=EVICT).to(tl.float32)
+        totals = tl.maximum(totals, values) if MAX else totals + values
+    result = tl.max(totals, 1, keep_dims=True) if MAX else tl.sum(totals, 1, keep_dims=True)
     tl.store(y + row, result.to(y.dtype.element_ty), row < rows)
 
 
@@ -47,8 +52,10 @@ def run(x, *, op, elements, per_thread, evict, overlap):
     width, vector = triton.next_power_of_2(cols), math.gcd(cols, 8)
     height = min(max(1, elements // width), triton.next_power_of_2(rows))
     warps = min(16, max(1, height * width // (32 * per_thread)))
+    part = min(width, max(64, 256 * warps // height))
     reduce[(triton.cdiv(rows, height),)](
-        x, y, rows, cols // vector, op == "max", vector, height, width, evict,
+        x, y, op == "max", evict, rows,
+        cols // vector, vector, height, part, triton.cdiv(cols, part),
         num_warps=warps, launch_pdl=overlap,
     )  # fmt: skip
     return y

@@ -12,7 +12,7 @@ import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
-SPACE = {"block": [4096, 2048, 8192, 16384], "warps": [8, 16, 4, 32], "overlap": [False, True]}
+SPACE = {"block": [8192, 16384, 4096, 2048], "warps": [16, 32, 8, 4], "overlap": [False, True]}
 LOG2_E = tl.constexpr(math.log2(math.e))
 # Finite, so that a tile of nothing but -inf gives zeros and not NaN.
 LOWEST = tl.constexpr(torch.finfo(torch.float32).min)
@@ -28,7 +28,7 @@ def supports(case, params):
 def peel(first, cols):
     """A row's whole lines, as a start and a length; and the places around them, with a mask."""
     body = (first + LINE - 1) // LINE * LINE
-    head = tl.minimum(body - first, cols).to(tl.int32)
+    head = tl.minimum(body - first, cols)
     length = (cols - head) // LINE * LINE
     lanes = tl.arange(0, 2 * LINE)
     ends = tl.where(lanes < head, lanes, lanes + length)
