@@ -77,6 +77,13 @@ INLINE void share_box(u32 to, const TensorMap& map, u32 barrier, int row, int co
   PTX(COPY("2d") ".multicast::cluster [%0], [%1, {%4, %3}], [%2], %5;"
       ::"r"(to), "l"(&map), "r"(barrier), "r"(row), "r"(col), "h"((short)((1 << BLOCKS) - 1)));
 }
+// The same for contiguous bytes, in multiples of 16, which need no map.
+template <int BLOCKS> INLINE void share_bytes(u32 to, const void* from, int bytes, u32 barrier) {
+#define BULK "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes"
+  if (BLOCKS == 1) PTX(BULK " [%0], [%1], %2, [%3];" ::"r"(to), "l"(from), "r"(bytes), "r"(barrier));
+  else PTX(BULK ".multicast::cluster [%0], [%1], %2, [%3], %4;"
+           ::"r"(to), "l"(from), "r"(bytes), "r"(barrier), "h"((short)((1 << BLOCKS) - 1)));
+}
 
 // Operands lie in slabs: rows of 64 elements, swizzled over 128 bytes. Where k runs down the
 // rows (the operand is "transposed"), `slab_bytes` is the way to the next 64 columns.
@@ -84,7 +91,7 @@ INLINE u64 operand(u32 address, u32 slab_bytes = 16) {
   return (u64)(1u << 30 | 1024 >> 4) << 32 | (address >> 4 & 0x3FFF | slab_bytes >> 4 << 16);
 }
 // What to add to an operand for the next 16 of k.
-constexpr int ALONG_ROW = 32 >> 4, DOWN_ROWS = 16 * 128 >> 4;
+[[maybe_unused]] constexpr int ALONG_ROW = 32 >> 4, DOWN_ROWS = 16 * 128 >> 4;
 
 // wgmma: d[64 x N] = a[64 x 16] b[16 x N], plus d if `add`. `a` is an operand, or registers.
 template <int N> struct Mma;

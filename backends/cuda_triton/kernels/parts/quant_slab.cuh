@@ -1,0 +1,54 @@
+// Blocks are only 2-byte aligned, so whole aligned chunks of 16 bytes are copied around them.
+// An odd pitch puts eight rows in different banks.
+constexpr int CHUNKS = (UNIT_BYTES + (ALIGNED ? 0 : 14) + 15) / 16, PITCH = CHUNKS | 1;
+
+struct alignas(4 * sizeof(T)) Four { T values[4]; };
+INLINE int units_in(int k) { return (k + 255u) / 256; }
+INLINE int row_bytes(int k) { return (u32)k / BLOCK_WEIGHTS * BLOCK_BYTES; }
+
+// The rows from `top`, which is a multiple of 16 and so starts on a boundary, to the array's end.
+struct Rows {
+  int bytes, count;
+  const uint8_t* first;
+  INLINE Rows(const uint8_t* w, int n, int k, int top)
+      : bytes(row_bytes(k)), count(n - top), first(w + (long long)top * bytes) {}
+  INLINE int start(int row, int unit) const { return row * bytes + unit * UNIT_BYTES; }
+};
+
+// One unit of each of HEIGHT rows. Blocks past a row's end, and rows past the last, are zeros.
+template <int HEIGHT> struct Slab {
+  uint4 chunks[HEIGHT * PITCH];
+  INLINE Unit unit(const Rows& rows, int row, int unit) const {
+    return Bytes{(const uint8_t*)(chunks + row * PITCH), ALIGNED ? 0 : rows.start(row, unit) & 15};
+  }
+};
+
+// A thread's part in filling slabs. Its offsets are worked out once: they cost more than the copies.
+template <int HEIGHT, int COPIERS> struct Copier {
+  static constexpr int PLACES = HEIGHT * PITCH, PASSES = (PLACES - 1) / COPIERS + 1;
+  u32 thread = threadIdx.x % COPIERS, offsets[PASSES];
+
+  static INLINE u32 offset(u32 place, int bytes) {
+    return place / PITCH * bytes + 16 * min((int)(place % PITCH), CHUNKS - 1);
+  }
+  INLINE Copier(int k) {
+    UNROLL for (int i = 0; i < PASSES; i++)
+      offsets[i] = opaque(offset(thread + i * COPIERS, row_bytes(k)));
+  }
+  INLINE void fill(Slab<HEIGHT>& slab, const Rows& rows, int unit) const {
+    const int along = unit * UNIT_BYTES, spare = rows.bytes - along - UNIT_BYTES;
+    if (ALIGNED || spare > 0 ? rows.count >= HEIGHT : spare == 0 && rows.count > HEIGHT) {
+      const uint8_t* from = rows.first + (ALIGNED ? along : 0);
+      UNROLL for (int i = 0; i < PASSES; i++)
+        if ((i + 1) * COPIERS <= PLACES || thread + i * COPIERS < PLACES)
+          copy_chunk(slab.chunks + thread + i * COPIERS,
+                     from + (ALIGNED ? offsets[i] : offsets[i] + along & ~15));
+      return;
+    }
+    _Pragma("unroll 1") for (u32 place = thread; place < PLACES; place += COPIERS) {
+      const int row = place / PITCH, at = offset(place, rows.bytes) + along & ~15;
+      const int bytes = row < rows.count ? min(max(rows.start(row + 1, 0) - at, 0), 16) : 0;
+      copy_chunk(slab.chunks + place, rows.first + at, bytes);
+    }
+  }
+};
