@@ -11,10 +11,13 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, ClassVar, Protocol, TypeAlias, runtime_checkable
+from typing import TYPE_CHECKING, Any, ClassVar, Protocol, TypeAlias, runtime_checkable
 
 from autoresearch.task import Array, Scalar, Task
 from autoresearch.trial import Resources, Status
+
+if TYPE_CHECKING:
+    from autoresearch.export.formats import Format
 
 Run: TypeAlias = Callable[..., object]
 """A kernel's `run` with its parameters and options bound."""
@@ -215,6 +218,14 @@ class Backend(ABC):
     def helpers(self) -> Mapping[str, str]:
         """For each import line of a public helper, the source that `best.py` holds instead."""
         return {}
+
+    @property
+    def export_formats(self) -> Mapping[str, "Format"]:
+        """What the export command can make of this backend's winners."""
+        return {}
+
+    def admit(self, workload: Task) -> None:  # noqa: B027 - most have no objection
+        """Raise `UsageError` if the backend's own settings do not go with `workload`."""
 
     def needs_device(self, source: str) -> bool:
         """Whether, without the device, this kernel can be compiled but not checked."""

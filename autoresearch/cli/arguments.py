@@ -14,9 +14,11 @@ _LITERAL = {
     "check": ("kernel",),
     "brief": ("run",),
     "submit": ("run", "kernel", "start", "note"),
+    "export": ("run", "checkout"),
     "doctor": (),
     "list": ("kernel",),
 }
+_STORED_PATHS = ("llm.templates", "backend.ggml")
 _FOR_AGENTS = ("brief", "submit")
 _SWITCHES = ("-m", "--multirun", "--resolve")
 _VALUED = ("--cfg", "-c", "--config-dir", "-cd", "--package", "-p")
@@ -59,9 +61,13 @@ def key_of(override: str) -> str:
     return override.partition("=")[0].lstrip("+")
 
 
+def uninterpolated(text: str) -> str:
+    return re.sub(r"(\\*)\$\{", r"\1\1\\${", text)
+
+
 def literal(text: str) -> str:
     """An override's value that Hydra will neither split nor interpolate."""
-    text = re.sub(r"(\\*)\$\{", r"\1\1\\${", text)
+    text = uninterpolated(text)
     return "'" + re.sub(r"(\\*)('|$)", lambda m: 2 * m[1] + ("\\'" if m[2] else ""), text) + "'"
 
 
@@ -70,7 +76,9 @@ def to_override(key: str, value: str) -> str:
         refuse_keys(key.lstrip("+"), value)
     if key in ("task", "backend"):
         value = value.lower()
-    elif key == "llm.templates" and value != "null":  # A resume may come from another folder.
+    elif key in _STORED_PATHS and value != "null":  # A resume may come from another folder.
+        if not value:
+            raise UsageError(f"{key}= needs a path")
         value = literal(os.path.abspath(os.path.expanduser(value)))
     elif key.startswith("task.") and value.count("[") > value.count("]") and "," in value:
         raise UsageError(f"{key}={value} lacks its `]`: put a list that has spaces in quotes")

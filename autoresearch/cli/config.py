@@ -13,6 +13,7 @@ from omegaconf.errors import OmegaConfBaseException
 import autoresearch
 from autoresearch.backend import Backend
 from autoresearch.cli import shapes
+from autoresearch.cli.arguments import uninterpolated
 from autoresearch.errors import UsageError, unknown
 from autoresearch.settings import Budget, JudgeSettings, LlmSettings, ModelSettings, SearchSettings
 from autoresearch.task import Task
@@ -112,6 +113,8 @@ def typed(group: str, values: Any, schema: type[T]) -> T:
 
 
 def _structured(group: str, given: Mapping[str, Any], schema: type[T]) -> T:
+    # They are resolved already, so a `${` that is left is part of a path.
+    given = {key: uninterpolated(v) if isinstance(v, str) else v for key, v in given.items()}
     try:
         built = OmegaConf.to_object(OmegaConf.merge(OmegaConf.structured(schema), given))
     except OmegaConfBaseException as error:

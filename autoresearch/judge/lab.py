@@ -77,6 +77,7 @@ class Lab:
     def admit(self, workload: Task) -> None:
         """Raise `UsageError` unless this device can run `workload`."""
         device = self.device
+        self.backend.admit(workload)
         if workload.dtype not in device.dtypes:
             raise UsageError(
                 f"{self.backend.name} has no {workload.dtype} on {device.name}: "

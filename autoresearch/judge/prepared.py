@@ -11,6 +11,9 @@ from autoresearch.backend import Arrays
 from autoresearch.judge.mailbox import Deal, rolled_by
 from autoresearch.task import Array
 
+_PADDING = 1 << 18
+"""Zeros after each, since a library may read past the last row of an array that it allocated."""
+
 
 @dataclass
 class Prepared:
@@ -22,11 +25,12 @@ class Prepared:
     """These keep their addresses from deal to deal, as a timed batch needs."""
 
     def roll(self, arrays: Arrays, position: int, shifts: Sequence[int]) -> None:
-        layout, rows = arrays.layout(self.array), self.array.shape[0]
+        layout, rows, size = arrays.layout(self.array), self.array.shape[0], self.array.nbytes
         assert layout is not None
         while len(self.slots) < len(shifts):
-            raw = arrays.raw(self.array.nbytes)
-            self.slots.append(arrays.typed(raw, layout.shape, layout.dtype))
+            raw = arrays.raw(size + _PADDING)
+            raw[size:] = 0
+            self.slots.append(arrays.typed(raw[:size], layout.shape, layout.dtype))
         for slot, shift in zip(self.slots, shifts, strict=False):
             offset = rolled_by(position, shift) % rows
             slot[offset:], slot[:offset] = self.array[: rows - offset], self.array[rows - offset :]

@@ -4,14 +4,16 @@ import importlib.util
 import os
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from autoresearch.backend import Arrays, Backend, Ceilings, Compiler, Device, Profiler, Runtime
 from autoresearch.errors import UsageError, unknown
+from autoresearch.export.formats import Format
 from autoresearch.task import Task
 
 from . import driver, nsight, occupancy
+from .ggml import FOLDER, NAME, TASK, library
 
 # Only for compiling without a card: a card's own limits are read from it.
 # Capability is NVIDIA's, and so 0 on AMD's cards.
@@ -46,6 +48,7 @@ class CudaTriton(Backend):
     )
 
     arch: str = "sm90"
+    ggml: str | None = None
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "arch", self.arch.strip().lower().replace("_", ""))
@@ -57,8 +60,20 @@ class CudaTriton(Backend):
         source = (self.folder / "helper.py").read_text(encoding="utf-8")
         return {"from autoresearch.backends.cuda_triton import cuda_kernel": source}
 
+    @property
+    def export_formats(self) -> Mapping[str, Format]:
+        from .ggml.export import GgmlExport
+
+        return {"ggml": GgmlExport(self)}
+
     def is_present(self) -> bool:
         return driver.sees_nvidia_card() or driver.sees_amd_card()
+
+    def admit(self, workload: Task) -> None:
+        if self.ggml and workload.name == TASK and workload.dtype != "float32":
+            raise UsageError(
+                "ggml's activations are float32: with backend.ggml, add task.dtype=fp32"
+            )
 
     def needs_device(self, source: str) -> bool:
         return bool(_UNINTERPRETED.search(source))
@@ -68,6 +83,8 @@ class CudaTriton(Backend):
         variables = {"OMP_NUM_THREADS": "1", "TORCHINDUCTOR_COMPILE_THREADS": "1"}
         if cache:
             variables |= {"TRITON_CACHE_DIR": str(cache), "TRITON_STORE_BINARY_ONLY": "1"}
+        if self.ggml:
+            variables[FOLDER] = self.ggml
         return variables | {"TRITON_INTERPRET": "0"}
 
     def rivals(self, own_processes: int) -> str | None:
@@ -78,9 +95,16 @@ class CudaTriton(Backend):
         has_card = self._has_card()
         from . import device
 
-        if has_card:
-            return device.describe_card(busy)
-        return device.describe_absent(self.arch, ARCHITECTURES[self.arch])
+        if not has_card:
+            if self.ggml:
+                library.find(Path(self.ggml))
+            return device.describe_absent(self.arch, ARCHITECTURES[self.arch])
+        card = device.describe_card(busy)
+        if not self.ggml:
+            return card
+        from .ggml.baseline import bridge
+
+        return replace(card, versions=card.versions | {NAME: bridge().library.version})
 
     def measure_ceilings(self, dtype: str) -> Ceilings:
         from .device import measure_ceilings

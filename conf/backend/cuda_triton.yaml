@@ -3,3 +3,4 @@ _target_: autoresearch.backends.cuda_triton.backend.CudaTriton
 default_sizes: card
 default_dtype: float16
 arch: sm90 # What to compile for when there is no card: sm75 to sm120, or AMD's gfx942.
+ggml: null # The folder of your llama.cpp's shared libraries, as quant_matmul's baseline.

@@ -7,7 +7,7 @@ import shutil
 import tempfile
 import threading
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
@@ -66,12 +66,34 @@ def library_bench(backend: Backend, mailbox: int, expected: Sequence[Task]) -> B
     return bench
 
 
+@contextlib.contextmanager
+def lone_worker(service: Callable[[], object], backend: Backend) -> Iterator[Child]:
+    """One contained process, for a command that loads kernels and judges none."""
+    with tempfile.TemporaryDirectory(prefix="autoresearch-", ignore_cleanup_errors=True) as name:
+        home = Path(name)
+        environment = _private_environment(backend, home, home)
+        child = Child(Role(service, (home,)), environment, home, _most_memory(None))
+        try:
+            yield child
+        finally:
+            child.end()
+
+
+def _private_environment(backend: Backend, home: Path, cache: Path) -> dict[str, str]:
+    private = dict.fromkeys(("HOME", "TMPDIR", "XDG_CACHE_HOME"), str(home))
+    return private | backend.environment(cache)
+
+
+def _most_memory(memory_gb: float | None) -> int:
+    return int(memory_gb * 1e9 if memory_gb else psutil.virtual_memory().total / 2)
+
+
 class Crew:
     def __init__(
         self, backend: Backend, compilers: int, memory_gb: float | None, expected: Sequence[Task]
     ) -> None:
         self._backend = backend
-        self._most_memory = int(memory_gb * 1e9 if memory_gb else psutil.virtual_memory().total / 2)
+        self._most_memory = _most_memory(memory_gb)
         self.scratch = Path(tempfile.mkdtemp(prefix="autoresearch-"))
         self._cache = self.scratch / "cache"
         self._cache.mkdir()
@@ -177,8 +199,7 @@ class Crew:
             if self._closed:
                 raise RuntimeError("the run has ended")
             home = Path(tempfile.mkdtemp(dir=self.scratch))
-            private = dict.fromkeys(("HOME", "TMPDIR", "XDG_CACHE_HOME"), str(home))
-            environment = private | self._backend.environment(self._cache)
+            environment = _private_environment(self._backend, home, self._cache)
             role = Role(service, (home, self._cache), niceness, self._fenced)
             child = Child(role, environment, self.scratch, self._most_memory, descriptors)
             self._children[child] = home
