@@ -88,11 +88,11 @@ COLUMNS = (
 )
 
 
-def chosen(patterns: list[str]) -> list[Row]:
+def chosen(patterns: list[str], among: list[Row] = ROWS) -> list[Row]:
     """In the order asked for, so that a time limit cuts off the least wanted."""
     found: dict[str, Row] = {}
     for pattern in patterns or ["*"]:
-        matching = [r for r in ROWS if pattern == r.task or fnmatch.fnmatchcase(r.name, pattern)]
+        matching = [r for r in among if pattern == r.task or fnmatch.fnmatchcase(r.name, pattern)]
         if not matching:
             raise UsageError(f"no row is named {pattern!r}: the command `rows` lists them")
         found |= {row.name: row for row in matching}
@@ -123,11 +123,13 @@ def run(options: argparse.Namespace) -> int:
     return int(failed)
 
 
-def search(row: Row, backend: str, dtype: str, folder: Path, seconds: float) -> Record | None:
-    """The row's record, or None if it was cut off."""
+def launch(
+    settings: list[str], backend: str, dtype: str, folder: Path, seconds: float
+) -> tuple[Record, Record | None, str | None] | None:
+    """What a search's records share, its summary, and how it failed. None if it was cut off."""
     if folder.exists():
         raise UsageError(f"{folder} exists, and would be resumed: give another --runs")
-    settings = [*row.settings, f"task.dtype={dtype}", f"backend={backend}", f"run={folder}"]
+    settings = [*settings, f"task.dtype={dtype}", f"backend={backend}", f"run={folder}"]
     folder.parent.mkdir(parents=True, exist_ok=True)
     log, start = folder.with_name(f"{folder.name}.log"), time.monotonic()
     with log.open("wb") as output:
@@ -141,23 +143,33 @@ def search(row: Row, backend: str, dtype: str, folder: Path, seconds: float) -> 
         except subprocess.TimeoutExpired:
             return None
     record: Record = {
-        "row": row.name,
         "dtype": dtype,
         "ended": datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds"),
         "seconds": round(time.monotonic() - start, 1),
     }
     if not (folder / "run.json").is_file():  # It never met its device, so there is no result.
-        raise UsageError(f"{row.name} did not start: {last_line(log)}")
+        raise UsageError(f"{folder.name} did not start: {last_line(log)}")
     record["device"] = json.loads((folder / "run.json").read_bytes())["device"]
     if not (folder / "report.html").is_file():
-        return record | {"error": last_line(log)}
+        return record, None, last_line(log)
     summary = json.loads((folder / "summary.json").read_bytes())
     if summary["verdict"] == "untimed":
         raise UsageError(f"{backend} has no device here, so nothing can be timed")
-    if status:
-        return record | {"error": last_line(log) if summary["verdict"] else "no correct kernel"}
-    trials = [json.loads(line) for line in (folder / "trials.jsonl").read_bytes().splitlines()]
-    return record | figures(summary, trials)
+    error = last_line(log) if summary["verdict"] else "no correct kernel"
+    return record, summary, error if status else None
+
+
+def search(row: Row, backend: str, dtype: str, folder: Path, seconds: float) -> Record | None:
+    """The row's record, or None if it was cut off."""
+    if not (ended := launch(row.settings, backend, dtype, folder, seconds)):
+        return None
+    shared, summary, error = ended
+    result = figures(summary, trials_of(folder)) if error is None else {"error": error}
+    return {"row": row.name} | shared | result
+
+
+def trials_of(folder: Path) -> list[Record]:
+    return [json.loads(line) for line in (folder / "trials.jsonl").read_bytes().splitlines()]
 
 
 def last_line(log: Path) -> str:
@@ -246,18 +258,21 @@ def gemm_mean(records: dict[str, Record]) -> str:
     )
 
 
+def markdown(columns: tuple[str, ...], body: list[list[str]]) -> str:
+    return "\n".join(
+        "| " + " | ".join(cell.replace("|", r"\|") for cell in line) + " |"
+        for line in (columns, ["---"] * len(columns), *body)
+    )
+
+
+def versions(records: dict[str, Record]) -> str:
+    known = [record["versions"] for record in records.values() if "versions" in record]
+    return "; ".join(sorted({", ".join(map(" ".join, each.items())) for each in known}))
+
+
 def section(device: str, dtype: str, records: dict[str, Record], *, only_run: bool) -> str:
     run = [row for row in ROWS if row.name in records]
     body = [cells(row, records.get(row.name)) for row in (run if only_run else ROWS)]
-    table = [
-        "| " + " | ".join(cell.replace("|", r"\|") for cell in line) + " |"
-        for line in (COLUMNS, ["---"] * len(COLUMNS), *body)
-    ]
-    versions = {
-        ", ".join(map(" ".join, record["versions"].items()))
-        for record in records.values()
-        if "versions" in record
-    }
     verdicts = collections.Counter(records[row.name].get("verdict", "failed") for row in run)
     met = sum(is_met(row, records[row.name]) for row in run)
     totals = (
@@ -271,7 +286,7 @@ def section(device: str, dtype: str, records: dict[str, Record], *, only_run: bo
         for warning in record.get("warnings", [])
         if not warning.startswith("the baseline")  # The table shows a weak one's time.
     ]
-    parts = [f"### {device}, {dtype}", "; ".join(sorted(versions)), "\n".join(table)]
+    parts = [f"### {device}, {dtype}", versions(records), markdown(COLUMNS, body)]
     return "\n\n".join(filter(None, [*parts, totals, gemm_mean(records), "\n".join(warnings)]))
 
 

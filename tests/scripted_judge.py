@@ -32,7 +32,7 @@ def speed_of(candidate):
 
 
 class Lab(contextlib.AbstractContextManager):
-    device = Device("scripted", True, 1 << 40, ["float32"], {"lanes": 8}, {})
+    device = Device("scripted", True, 1 << 40, ["float32"], {"lanes": 8, "capability": 90}, {})
     crew = SimpleNamespace(compilers=1)
     warnings = ()
 

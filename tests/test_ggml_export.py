@@ -21,6 +21,7 @@ from autoresearch.store.conditions import Conditions
 from autoresearch.store.folder import RunFolder
 from autoresearch.trial import Findings, Measurement, Speedup, Status, Trial, Verdict
 
+from . import scripted_judge
 from .support import ROOT
 
 HEAD = "import torch\n\nfrom autoresearch.backends.cuda_triton import cuda_kernel\n\n"
@@ -234,6 +235,17 @@ def test_a_call_that_cannot_be_replayed_is_left_out(tmp_path, old, new, reason):
     status, said = export(f"run={run}", "format=ggml", f"checkout={tmp_path}/llama")
     assert (status, contents(tmp_path)) == (1, before), said
     assert reason in said
+
+
+def test_it_reads_the_winners_that_a_search_leaves(scripted_search, tmp_path):
+    (tmp_path / "k.py").write_text(scripted_judge.kernel(2).replace("run(x,", "run(x, w,"))
+    task = ["task=quant_matmul", "task.m=[1,8]", "task.n=64", "task.k=256", "backend=cuda_triton"]
+    assert main([*task, "start=k.py", "run=run"]) == 0
+    make_checkout(tmp_path / "llama")
+    status, said = export("run=run", "format=ggml", "checkout=llama")
+    assert status == 1
+    for m in (1, 8):
+        assert f"m={m} n=64 k=256 format=q4_k float16: left out: ggml's activations are" in said
 
 
 @pytest.mark.parametrize("newline", [b"\n", b"\r\n"])
