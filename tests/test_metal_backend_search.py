@@ -5,6 +5,7 @@ import sys
 
 import pytest
 
+from autoresearch import catalogue
 from autoresearch.cli.main import main
 from autoresearch.judge import timing
 from autoresearch.judge.contender import Contender
@@ -122,6 +123,29 @@ def test_under_a_made_up_clock_a_search_reaches_each_verdict(tmp_path, gain, ver
     (peer,) = found["best"]["peers"]
     assert peer["speedup"] == pytest.approx(gain * peer["time_us"] / 200_000, rel=0.01)
     assert found["best"]["launch_us"] > 0 < found["best"]["sustained_time_us"]
+
+
+@pytest.mark.slow
+@pytest.mark.emulator
+@pytest.mark.usefixtures("made_up_time")
+@pytest.mark.parametrize(
+    ("format", "library"),
+    [
+        ("q5_0", "mx.matmul on the matrix dequantised beforehand"),
+        ("affine4", "mx.quantized_matmul"),
+    ],
+)
+def test_under_a_made_up_clock_a_quantised_kernel_races_its_library(tmp_path, format, library):
+    kernels = catalogue.shipped_kernels(SimulatedMac(), "quant_matmul")
+    (source,) = (kernel.source for kernel in kernels if kernel.name == f"few_rows_{format}.py")
+    small = source.replace("case.m <= 8", "case.m == 2 and case.n <= 9 and case.k <= 192")
+    (tmp_path / "k.py").write_text(small)
+    task = ["task=quant_matmul", f"task.format={format}", "task.m=2", "task.n=9", "task.k=192"]
+    mac = ["backend=metal_mlx", AS_ON_A_MAC, "+backend.gain=1.5"]
+    assert main([*task, *mac, "start=k.py", "budget.trials=1", "run=r"]) == 0
+    found = summary(tmp_path / "r")
+    assert found["verdict"] == "faster"
+    assert library in [each["name"] for each in (found["baseline"], *found["best"]["peers"])]
 
 
 @pytest.mark.emulator

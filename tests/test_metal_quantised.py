@@ -9,8 +9,8 @@ from autoresearch import catalogue
 from autoresearch.backends.metal_mlx.backend import MetalMlx
 from autoresearch.dtypes import DTYPES
 from autoresearch.judge.loader import Loaded
-from autoresearch.judge.values import DISTRIBUTIONS
-from autoresearch.kernel import Candidate
+from autoresearch.judge.values import DISTRIBUTIONS, NORMAL
+from autoresearch.kernel import Candidate, Kernel
 from autoresearch.numpy_arrays import NumpyArrays
 from autoresearch.search.tuner import configurations
 from autoresearch.tasks.quant_formats import AFFINE, GGUF
@@ -128,6 +128,15 @@ def test_the_fallback_is_strictly_right(format):
         run = Loaded(framework, {}).bind(Candidate(framework, {}), workload)
         for drawn in draws(workload, everything(workload)):
             assert_right(run, workload, *drawn)
+
+
+def test_the_fallback_dequantises_a_large_matrix_in_slabs():
+    workload = workload_of("quant_matmul", (2, 19, 256), format="q4_k")
+    framework = catalogue.baselines(MetalMlx(), workload)[0]
+    assert "2**24" in framework.source
+    small = Kernel.parse("framework.py", framework.source.replace("2**24", "2**11"))
+    run = Loaded(small, {}).bind(Candidate(small, {}), workload)
+    assert_right(run, workload, *next(draws(workload, [NORMAL])))
 
 
 @pytest.mark.parametrize("group_size", [32, 64, 128])
