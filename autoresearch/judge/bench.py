@@ -187,7 +187,8 @@ class Bench:
             if known is None or known.deal != deal:
                 prepare = entry.loaded.bind(entry.candidate, deal.workload, function)
                 made = self._backend.call(prepare, _arguments(deal, self._dealt), library=True)
-                known = Prepared(deal, made.result(), known.slots if known else [])
+                array = result[0] if isinstance(result := made.result(), tuple) else result
+                known = Prepared(deal, array, known.slots if known else [])
             entry.prepared[position] = known
             known.roll(self._arrays, position, shifts)
 
