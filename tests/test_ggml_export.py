@@ -9,8 +9,9 @@ import subprocess
 
 import pytest
 
+from autoresearch import catalogue
 from autoresearch.backend import Device
-from autoresearch.backends.cuda_triton.backend import ARCHITECTURES
+from autoresearch.backends.cuda_triton.backend import ARCHITECTURES, CudaTriton
 from autoresearch.backends.cuda_triton.ggml import LOG, OFF
 from autoresearch.backends.cuda_triton.ggml.checkout import Checkout
 from autoresearch.cli import config
@@ -19,19 +20,21 @@ from autoresearch.errors import UsageError
 from autoresearch.kernel import Kernel
 from autoresearch.store.conditions import Conditions
 from autoresearch.store.folder import RunFolder
+from autoresearch.tasks.quant_formats import GGUF
 from autoresearch.trial import Findings, Measurement, Speedup, Status, Trial, Verdict
 
 from . import scripted_judge
 from .support import ROOT
 
-HEAD = "import torch\n\nfrom autoresearch.backends.cuda_triton import cuda_kernel\n\n"
+HEAD = "from autoresearch.backends.cuda_triton import cuda_kernel\n\nSPACE = {'width': [4]}\n"
 BUSY = (
     HEAD
     + r'''SOURCE = r"""
 #define TWICE(value) \
   (2 * (value))
+constexpr int NOTHING = 0;
 extern "C" __global__ void pack_ppi(const float* x, float* to, int count) {
-  to[count] = TWICE(*x) * WIDTH;
+  to[count] = TWICE(*x) * WIDTH + NOTHING;
 }
 extern "C" __global__ void product_mppif(const __grid_constant__ TensorMap w, float* y,
                                          const float* packed, int m, float scale) {
@@ -77,7 +80,7 @@ def kernel(x):
     pass
 
 
-def run(x, w, width):
+def run(x, w):
     kernel[(1,)](x)
 """
 
@@ -95,7 +98,9 @@ def store_run(path, *entries, backend="cuda_triton"):
         folder.keep_source(source)
         origin = {"kernel": 'my "own" \\.py', "source_hash": Kernel.hash_of(source)}
         place = {"number": number, "workload": workload.label, "elapsed_s": 0}
-        folder.trials.append(Trial(Status.OK, params={"width": 4}, **origin, **place))
+        folder.trials.append(
+            Trial(Status.OK, params=Kernel.parse("k", source).defaults, **origin, **place)
+        )
         speedup = Speedup(ratio or 1, (ratio or 1) - 0.01, (ratio or 1) + 0.01)
         rival = "ggml" if ratio else "torch"
         measured = Measurement(20 / speedup.ratio, rival, 20, speedup, 9, 0.5, 0.5)
@@ -246,6 +251,24 @@ def test_it_reads_the_winners_that_a_search_leaves(scripted_search, tmp_path):
     assert status == 1
     for m in (1, 8):
         assert f"m={m} n=64 k=256 format=q4_k float16: left out: ggml's activations are" in said
+
+
+@pytest.mark.slow
+@pytest.mark.triton
+@pytest.mark.parametrize("format", GGUF)
+def test_each_shipped_cuda_kernel_can_be_exported(tmp_path, format):
+    backend, entries = CudaTriton(), []
+    example = config.default_task("quant_matmul", "cuda_triton", format=format)
+    for kernel in catalogue.shipped_kernels(backend, "quant_matmul", example):
+        if backend.needs_device(kernel.source):
+            case = {"format": format, "n": 1024 * (1 + len(entries)), "k": 4096}
+            entries.append(
+                (kernel.source, None, case | {"m": 1 if "stream" in kernel.name else 512})
+            )
+    make_checkout(tmp_path / "llama")
+    run = store_run(tmp_path / "run", *entries)
+    status, said = export(f"run={run}", "format=ggml", f"checkout={tmp_path}/llama")
+    assert (status, said.count(" serves ")) == (0, len(entries)), said
 
 
 @pytest.mark.parametrize("newline", [b"\n", b"\r\n"])

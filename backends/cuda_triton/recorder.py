@@ -1,6 +1,7 @@
 """A contained worker's service: runs a kernel file against the stand-in, and records its calls."""
 
 import builtins
+import collections
 import ctypes
 import functools
 import itertools
@@ -42,12 +43,17 @@ _MOST_MODULES = 16
 _ALIGNMENT = 256
 _NUMBERS = itertools.count()
 _MAP_MARK = b"a recorded tensor map:"
-_VARIABLE = re.compile(r"^(\.visible |\.weak )?\.global [^=\n]*;", re.MULTILINE)
-"""In PTX. One with a value is a table."""
+_VARIABLE = re.compile(r"^(?:\.visible |\.weak )?\.global [^=\n]* ([\w$]+)[\[\d\]]*;", re.MULTILINE)
 
 
 def _refuse(reason: str) -> NoReturn:
     raise Rejection(Status.NOT_RUN, reason)
+
+
+def _has_state(ptx: str) -> bool:
+    """A variable with a value is a table, and one that no code names is a constant of zero."""
+    words = collections.Counter(re.findall(r"[\w$]+", ptx))
+    return any(words[name] > 1 for name in _VARIABLE.findall(ptx))
 
 
 class _Tape:
@@ -167,7 +173,7 @@ class Recorder:
 
         def noting(source: str, macros: dict[str, object], capability: int) -> helper.CudaBinary:
             binary = build(source, macros, capability)
-            if _VARIABLE.search(binary.ptx):
+            if _has_state(binary.ptx):
                 _refuse("it keeps a variable on the card, which concurrent calls would share")
             literals = {name: helper._cuda_literal(value) for name, value in macros.items()}
             self._built[binary.cubin] = Module(source, literals, binary.cubin)
