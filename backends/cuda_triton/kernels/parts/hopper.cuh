@@ -80,9 +80,11 @@ INLINE void share_box(u32 to, const TensorMap& map, u32 barrier, int row, int co
 // The same for contiguous bytes, in multiples of 16, which need no map.
 template <int BLOCKS> INLINE void share_bytes(u32 to, const void* from, int bytes, u32 barrier) {
 #define BULK "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes"
-  if (BLOCKS == 1) PTX(BULK " [%0], [%1], %2, [%3];" ::"r"(to), "l"(from), "r"(bytes), "r"(barrier));
-  else PTX(BULK ".multicast::cluster [%0], [%1], %2, [%3], %4;"
-           ::"r"(to), "l"(from), "r"(bytes), "r"(barrier), "h"((short)((1 << BLOCKS) - 1)));
+  if (BLOCKS == 1)
+    PTX(BULK " [%0], [%1], %2, [%3];" ::"r"(to), "l"(from), "r"(bytes), "r"(barrier));
+  else
+    PTX(BULK ".multicast::cluster [%0], [%1], %2, [%3], %4;"
+        ::"r"(to), "l"(from), "r"(bytes), "r"(barrier), "h"((short)((1 << BLOCKS) - 1)));
 }
 
 // Operands lie in slabs: rows of 64 elements, swizzled over 128 bytes. Where k runs down the

@@ -12,8 +12,8 @@ struct Activations {
   INLINE Activations() {}
   INLINE Activations(const T* token, int k, int unit) {
     const int group = 256 * unit + threadIdx.x % 32 / 4 * 32;
-    const Four* at = (const Four*)(token + (ALIGNED ? group : min(group, k - 32))) + threadIdx.x % 4;
-    low = at[0], high = at[4];
+    const Four* at = (const Four*)(token + (ALIGNED ? group : min(group, k - 32)));
+    low = at[threadIdx.x % 4], high = at[threadIdx.x % 4 + 4];
   }
 };
 

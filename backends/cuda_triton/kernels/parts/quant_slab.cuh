@@ -23,7 +23,7 @@ template <int HEIGHT> struct Slab {
   }
 };
 
-// A thread's part in filling slabs. Its offsets are worked out once: they cost more than the copies.
+// A thread's part in filling slabs. Offsets cost more than copies, so they are worked out once.
 template <int HEIGHT, int COPIERS> struct Copier {
   static constexpr int PLACES = HEIGHT * PITCH, PASSES = (PLACES - 1) / COPIERS + 1;
   u32 thread = threadIdx.x % COPIERS, offsets[PASSES];
@@ -37,6 +37,7 @@ template <int HEIGHT, int COPIERS> struct Copier {
   }
   INLINE void fill(Slab<HEIGHT>& slab, const Rows& rows, int unit) const {
     const int along = unit * UNIT_BYTES, spare = rows.bytes - along - UNIT_BYTES;
+    // The last chunk may reach into the next unit or row, which must then exist.
     if (ALIGNED || spare > 0 ? rows.count >= HEIGHT : spare == 0 && rows.count > HEIGHT) {
       const uint8_t* from = rows.first + (ALIGNED ? along : 0);
       UNROLL for (int i = 0; i < PASSES; i++)
