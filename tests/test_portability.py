@@ -14,6 +14,7 @@ from autoresearch.judge.examiner import Examiner
 from autoresearch.judge.lab import Lab
 from autoresearch.kernel import Candidate
 from autoresearch.search.tuner import configurations
+from autoresearch.tasks.quant_formats import GGUF
 from autoresearch.trial import Status
 
 from .support import JUDGE
@@ -109,3 +110,26 @@ def test_an_amd_card_gets_no_kernel_for_hopper_and_an_export_of_its_own(amd_lab)
     outcome = Examiner(amd_lab).quick(exported, workload, amd_lab.build(exported, workload))
     assert outcome.status is Status.OK, outcome.message
     assert outcome.resources.matrix_instructions == "v_mfma"
+
+
+GEFORCE = [(format, card) for format in GGUF for card in ("sm86", "sm89", "sm120")]
+
+
+@pytest.mark.parametrize(
+    ("format", "card"),
+    [
+        pytest.param(
+            *pair, marks=[] if pair == random.Random(0).choice(GEFORCE) else [pytest.mark.slow]
+        )
+        for pair in GEFORCE
+    ],
+)
+def test_every_format_has_cuda_cpp_kernels_for_geforce_cards(lab, format, card):
+    for m in (1, 8, 512):
+        settings = {"m": m, "dtype": "float32", "format": format}
+        workload = config.default_task("quant_matmul", lab.backend.name, **settings)
+        family = "cuda_stream" if m <= 8 else "cuda_mma"
+        kernels = catalogue.shipped_kernels(lab.backend, workload.name, workload)
+        (kernel,) = (each for each in kernels if each.name == f"{family}_{format}.py")
+        assert lab.supported(kernel, workload, [kernel.defaults])
+        assert fits(lab, kernel, kernel.defaults, workload)
