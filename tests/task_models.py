@@ -20,7 +20,7 @@ def drawn(workload, distribution, seed=0):
 
 
 def widened(inputs, dtype):
-    return [x if type(x) is float or x.dtype.kind == "i" else x.astype(dtype) for x in inputs]
+    return [x if type(x) is float or x.dtype.kind in "iu" else x.astype(dtype) for x in inputs]
 
 
 def summed(x, low, switches):

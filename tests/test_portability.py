@@ -76,6 +76,22 @@ def test_every_kernel_that_serves_a_card_compiles_for_it(lab, task, card):
     assert served
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("card", CARDS)
+@pytest.mark.parametrize("format", GGUF)
+def test_tritons_quantised_kernels_compile_at_their_defaults(lab, format, card):
+    compiled = set()
+    for m, dtype, strict in ((1, "float32", False), (8, "float32", True), (512, "float16", False)):
+        settings = {"m": m, "dtype": dtype, "strict": strict, "format": format}
+        workload = config.default_task("quant_matmul", lab.backend.name, **settings)
+        for kernel in catalogue.shipped_kernels(lab.backend, workload.name, workload):
+            portable = not lab.backend.needs_device(kernel.source)
+            if portable and lab.supported(kernel, workload, [kernel.defaults]):
+                assert fits(lab, kernel, kernel.defaults, workload), kernel.name
+                compiled.add(m)
+    assert compiled == {1, 8, 512}
+
+
 @pytest.mark.parametrize("card", ["sm90"])
 @pytest.mark.parametrize(
     ("task", "kernel"),
@@ -87,7 +103,7 @@ def test_every_kernel_that_serves_a_card_compiles_for_it(lab, task, card):
     ],
 )
 def test_kernels_that_only_a_card_can_run_compile_for_hopper(lab, task, kernel):
-    usual = config.default_task(task, lab.backend.name, dtype="bfloat16")
+    usual = config.default_task(task, lab.backend.name, dtype="bfloat16", **kernel.built_in)
     aligned = [{k: n + -n % 8 for k, n in sizes.items()} for sizes in usual.awkward_sizes()]
     for workload in (usual, *(usual.resized(sizes) for sizes in aligned if usual.valid(sizes))):
         if choices := lab.supported(kernel, workload, configurations(kernel, seed=0)):

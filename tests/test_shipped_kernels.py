@@ -1,5 +1,6 @@
 """Every backend's own kernels, through the same judge as anyone's."""
 
+import functools
 import itertools
 import random
 
@@ -13,6 +14,7 @@ from autoresearch.judge.contender import Contender
 from autoresearch.judge.screen import screen
 from autoresearch.kernel import Candidate
 from autoresearch.search.tuner import configurations
+from autoresearch.tasks.quant_formats import AFFINE, GGUF
 from autoresearch.trial import Status
 
 BACKENDS = config.backends()
@@ -42,6 +44,11 @@ CASES = {
         {"m": 3, "n": 264, "k": 136, "layout": "linear"},
     ],
     "layernorm": [ROWS],
+    "quant_matmul": [
+        *({"m": m, "n": 70, "k": 768, "format": f} for f in [*GGUF, *AFFINE] for m in (1, 5, 40)),
+        *({"m": m, "n": 35, "k": 576, "format": "q5_0", "strict": True} for m in (1, 40)),
+        {"m": 2, "n": 35, "k": 384, "format": "affine4", "group_size": 128},
+    ],
     "reduce": [ROWS, ROWS | {"op": "max"}, LONG_ROWS, LONG_ROWS | {"op": "max"}],
     "rmsnorm": [ROWS],
     "rope": [
@@ -64,6 +71,7 @@ def shipped(backend):
     ]
 
 
+@functools.cache
 def workloads(backend, task):
     dtypes = ["float32"] if backend == "cpu_c" else DTYPES
     return [
@@ -80,7 +88,7 @@ def candidates(lab, kernel, workload):
 
 def some_case(lab, task, kernel):
     """A seeded choice among the workloads that `kernel` serves, with its candidates."""
-    choices = workloads(lab.backend.name, task)
+    choices = list(workloads(lab.backend.name, task))
     random.Random(f"{task} {kernel.name}").shuffle(choices)
     for workload in choices:
         if found := candidates(lab, kernel, workload):
@@ -165,6 +173,8 @@ def matrix():
     for name in BACKENDS:
         for task, kernel in shipped(name):
             for workload in workloads(name, task):
+                if not catalogue.in_format([kernel], workload):
+                    continue
                 label = f"{name} {kernel.name} {workload.label}"
                 yield pytest.param(name, kernel, workload, marks=NEEDS[name], id=label)
 
@@ -184,6 +194,8 @@ HUGE = [
     *((task, TALL) for task, cases in CASES.items() if ROWS in cases),
     ("gemm", {"m": 524289, "n": 8, "k": 4096}),
     ("gemm", {"m": 524289, "n": 4096, "k": 8}),
+    ("quant_matmul", {"m": 524289, "n": 8, "k": 4096}),
+    ("quant_matmul", {"m": 1, "n": 524289, "k": 4096, "format": "q8_0"}),
     ("swiglu_mlp", {"m": 524289, "dim": 4096, "hidden": 8}),
     ("swiglu_mlp", {"m": 524289, "dim": 8, "hidden": 4096}),
     ("rope", {"batch": 8193, "heads": 16, "seq": 128, "head_dim": 128}),

@@ -45,6 +45,9 @@ def by_torch(task, *inputs):
     match task.name:
         case "gemm":
             return [f.linear(x, rest[0] if task.layout == "linear" else rest[0].T)]
+        case "quant_matmul":  # tests/test_quant.py holds the unpacking to the gguf package's.
+            codes, scales, offsets = map(torch.from_numpy, task.unpacked(np, inputs[1]))
+            return [f.linear(x, (codes * scales[..., None] + offsets[..., None]).flatten(1))]
         case "softmax":
             return [x.softmax(-1)]
         case "rmsnorm":
