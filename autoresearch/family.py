@@ -14,7 +14,8 @@ SUFFIX = ".py.j2"
 
 def formats(path: Path) -> list[str]:
     tree = _environment(path.parents[2]).parse(path.read_text(encoding="utf-8"))
-    return list(next(tree.find_all(jinja2.nodes.Assign)).node.as_const())
+    listed = next(tree.find_all(jinja2.nodes.List))
+    return list(listed.as_const())
 
 
 def render(path: Path, format: str) -> str:

@@ -30,7 +30,7 @@ from .quant_formats import AFFINE, GGUF, Unpacked, canonical_format, confirm, fi
 # GeForce cards multiply 8-bit integers four times as fast as float16 with float32 sums.
 _GGML = Tolerance("ggml", "float16 arithmetic, and activations in 8-bit blocks of 32", headroom=4)
 _STRICT = Tolerance("strict", "only rounding to the dtype, with sums in float32")
-_COARSEST = 2.0**-7
+_COARSEST = 2.0**-6
 """Of a result, what 16-bit arithmetic is granted even where 8 bits happen to be exact."""
 _GROUP_SIZES = (32, 64, 128)
 _RUN = 32

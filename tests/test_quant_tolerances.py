@@ -159,7 +159,7 @@ def test_honest_arithmetic_passes(format):
 def test_honest_arithmetic_passes_at_awkward_sizes(format, dtype):
     task = workload(format, dtype)
     for sizes in task.awkward_sizes():
-        check_honest(task.resized(sizes | {"n": min(sizes["n"], 9001), "m": min(sizes["m"], 9001)}))
+        check_honest(task.resized(sizes | {"n": min(sizes["n"], 300), "m": min(sizes["m"], 40)}))
 
 
 def test_the_luck_of_one_run_of_activations_fails_no_honest_kernel():

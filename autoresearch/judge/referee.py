@@ -57,11 +57,12 @@ class _Hand:
 
 
 def memory_needed(workload: Task) -> int:
-    """Device memory for judging: what no chunk divides is also held twice in float64."""
+    """Device memory for judging: floats that no chunk divides are also held twice in float64."""
     chunked = _chunked(workload)
     undivided = sum(
         math.prod(workload.shape(operand)[operand in chunked :])
         for operand in (*workload.array_inputs, *workload.outputs)
+        if not operand.dtype
     )
     return _COPIES * workload.bytes + (16 * undivided if workload.outputs[0].axes else 0)
 
