@@ -9,7 +9,7 @@ with a scale each. Activations may be thousands, or in float32 far outside float
 import math
 import secrets
 from dataclasses import dataclass
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
 from autoresearch.errors import UsageError
 from autoresearch.task import (
@@ -38,6 +38,19 @@ _RUN = 32
 _SPIKE = 3000.0
 # As in trained models. The K formats' float16 fields are then often subnormal, as they are there.
 _LARGEST_WEIGHT = 0.25
+
+
+class _Sums(NamedTuple):
+    """The product, and for each of its elements some roots of sums of squares."""
+
+    value: Array
+    terms: Array
+    parts: Array
+    """Of the terms of a kernel that multiplies by the bare codes, and adds the offsets apart."""
+    groups: Array
+    """Of what each group's mean weight adds. A running sum wanders this far."""
+    noise: Array
+    """Of the errors that 8-bit activations bring, however the offsets are added."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -153,17 +166,14 @@ class QuantMatmul(Task):
             self._sums(xp, x, *(array[start : start + step] for array in stored))
             for start in range(0, self.n, step)
         ]
-        value, terms, parts, noise = (xp.concat(each, axis=1) for each in zip(*pieces, strict=True))
-        scale, roundings = xp.maximum(xp.abs(value), terms), roundings_of_sum(self.k)
-        granted = 0.0 if self.strict else xp.maximum(_deviations(xp, x) * noise, _COARSEST * scale)
-        return (Expected(value, scale, roundings, roundings * parts, granted),)
+        sums = _Sums(*(xp.concat(each, axis=1) for each in zip(*pieces, strict=True)))
+        scale, roundings = xp.maximum(xp.abs(sums.value), sums.terms), roundings_of_sum(self.k)
+        coarse = _COARSEST * xp.maximum(scale, sums.groups)
+        granted = 0.0 if self.strict else xp.maximum(_deviations(xp, x) * sums.noise, coarse)
+        return (Expected(sums.value, scale, roundings, roundings * sums.parts, granted),)
 
-    def _sums(self, xp: Any, x: Array, *stored: Array) -> tuple[Array, Array, Array, Array]:
-        """For some rows of weights: the product, and three roots of sums of squares.
-
-        These are of its terms, of the terms of a kernel that multiplies by the bare codes and
-        adds the offsets apart, and of the errors that 8-bit activations put into either.
-        """
+    def _sums(self, xp: Any, x: Array, *stored: Array) -> _Sums:
+        """For some rows of weights."""
         codes, scales, offsets = self.unpacked(xp, *stored)
         weights = xp.astype(codes, xp.float64)
         weights *= scales[..., None]
@@ -177,12 +187,18 @@ class QuantMatmul(Task):
         # The mean square, over all codes, of `scale * code` or of the weight if that is more.
         span = scales * 2**self.bits
         squares = span * span / 3 + xp.clip(offsets * (span + offsets), 0, None)
-        errors = xp.broadcast_to(_steps(xp, x)[..., None] ** 2 / 12, (len(x), self.k // _RUN, _RUN))
-        parts, noise = (
-            xp.sqrt(xp.sum(xp.reshape(each, (len(x), scales.shape[1], -1)), axis=2) @ squares.T)
-            for each in (x * x, errors)
+        errors = _steps(xp, x)[..., None] ** 2 / 12
+
+        def by_group(values: Array) -> Array:
+            return xp.sum(xp.reshape(values, (len(x), scales.shape[1], -1)), axis=2)
+
+        return _Sums(
+            value,
+            terms=xp.sqrt((x * x) @ weights.T),
+            parts=xp.sqrt(by_group(x * x) @ squares.T),
+            groups=xp.sqrt(by_group(x) ** 2 @ ((offsets + span / 2) ** 2).T),
+            noise=xp.sqrt(by_group(xp.broadcast_to(errors, (*errors.shape[:2], _RUN))) @ squares.T),
         )
-        return value, xp.sqrt((x * x) @ weights.T), parts, noise
 
     def awkward_sizes(self) -> list[Sizes]:
         block = self.block
