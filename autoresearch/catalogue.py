@@ -66,11 +66,15 @@ def tasks(backend: Backend) -> list[str]:
     return sorted({path.parent.name for path in paths})
 
 
+def require_task(backend: Backend, task: str) -> None:
+    if task not in tasks(backend):
+        has = ", ".join(tasks(backend))
+        raise UsageError(f"backend {backend.name} has no task {task}, only {has}")
+
+
 def baselines(backend: Backend, workload: Task) -> list[Kernel]:
     """The libraries' versions, the framework's own first. Each is named by its docstring."""
-    if workload.name not in tasks(backend):
-        has = ", ".join(tasks(backend))
-        raise UsageError(f"backend {backend.name} has no task {workload.name}, only {has}")
+    require_task(backend, workload.name)
     folder = backend.folder / "baselines" / workload.name
     sources = _sources(folder, [workload])
     if not any(name.startswith(FRAMEWORK) for name in sources):

@@ -10,6 +10,14 @@ class UsageError(Exception):
     """Bad usage or set-up. The message is one line that names the cause and the mend."""
 
 
+class TooLarge(UsageError):
+    """A workload cannot be judged in the memory that the device has free."""
+
+    def __init__(self, message: str, free_bytes: int) -> None:
+        super().__init__(message)
+        self.free_bytes = free_bytes
+
+
 class Rejection(Exception):
     """A kernel failed. It becomes a trial's status, and never ends a run."""
 

@@ -127,6 +127,8 @@ class Findings:
     bit_identical: bool | None
     resources: Resources = field(default_factory=Resources)
     measurement: Measurement | None = None
+    stored: list[str] = field(default_factory=list)
+    """A model's own tensors on which it was also right."""
 
 
 @dataclass(frozen=True)

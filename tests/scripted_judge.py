@@ -61,7 +61,7 @@ class Lab(contextlib.AbstractContextManager):
 
 
 class Examiner:
-    def __init__(self, lab):
+    def __init__(self, lab, stored):
         self.lab = lab
 
     def baseline(self, workload):

@@ -7,7 +7,6 @@ from typing import Any
 from autoresearch.cli.display import Display
 from autoresearch.report import wording
 from autoresearch.research.evidence import Evidence
-from autoresearch.search.delivery import BEST
 from autoresearch.search.population import Member
 from autoresearch.search.submission import Receipt
 from autoresearch.trial import Status
@@ -18,7 +17,7 @@ def print_json(answer: dict[str, Any]) -> None:
 
 
 def of_brief(
-    evidence: Evidence, leader: Member | None, shapes: list[dict[str, str]], text: str
+    evidence: Evidence, leader: Member | None, shapes: list[dict[str, str]], text: str, file: str
 ) -> dict[str, Any]:
     yardstick = evidence.conditions.yardsticks.get(evidence.workload.label)
     return {
@@ -27,14 +26,14 @@ def of_brief(
         "backend": evidence.backend.name,
         "device": evidence.conditions.device.name,
         "baseline": yardstick and {"name": yardstick.baseline, "time_us": yardstick.baseline_us},
-        "best": _best(evidence),
+        "best": _best(evidence, file),
         "kernel": leader and _kernel(evidence, leader),
         "attempts": evidence.state(leader)["attempts"],
         "text": text,
     }
 
 
-def of_submission(evidence: Evidence, receipt: Receipt) -> dict[str, Any]:
+def of_submission(evidence: Evidence, receipt: Receipt, file: str) -> dict[str, Any]:
     rewrite, member = receipt.rewrite, receipt.member
     status, decision = Status.REFUSED, "rejected"
     if member and member.works:
@@ -49,7 +48,7 @@ def of_submission(evidence: Evidence, receipt: Receipt) -> dict[str, Any]:
         "status": status,
         "message": wording.rewrite_fate(rewrite, evidence.population),
         "kernel": member and _kernel(evidence, member),
-        "best": _best(evidence),
+        "best": _best(evidence, file),
     }
 
 
@@ -68,13 +67,13 @@ def _kernel(evidence: Evidence, member: Member) -> dict[str, Any]:
     }
 
 
-def _best(evidence: Evidence) -> dict[str, Any] | None:
+def _best(evidence: Evidence, file: str) -> dict[str, Any] | None:
     if (winner := evidence.population.winner) is None:
         return None
     measured = evidence.population.measurement
     return {
         "name": winner.name,
-        "file": str(evidence.folder.path / BEST),
+        "file": str(evidence.folder.path / file),
         "verdict": measured.speedup.verdict if measured else "untimed",
         "time_us": measured and measured.time_us,
         "speedup": measured and measured.speedup.ratio,

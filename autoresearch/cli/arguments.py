@@ -15,6 +15,7 @@ _LITERAL = {
     "brief": ("run",),
     "submit": ("run", "kernel", "start", "note"),
     "export": ("run", "checkout"),
+    "model": ("model", "run"),
     "doctor": (),
     "list": ("kernel",),
 }
@@ -34,6 +35,8 @@ class Arguments:
     json: bool = False
     shape: str | None = None
     """Which of a run's shapes, counted from 1."""
+    tokens: str | None = None
+    plan: bool = False
 
     @property
     def sweep(self) -> bool:
@@ -99,6 +102,10 @@ def parse(words: list[str]) -> Arguments:
             parsed.flags.append(word)
         elif word == "--json":
             parsed.json = True
+        elif word == "--plan":
+            parsed.plan = True
+        elif key == "tokens" and equals:
+            parsed.tokens = value.strip()
         elif key == "note" and equals:
             parsed.note = value
         elif key == "shape" and equals:
@@ -127,6 +134,8 @@ def parse(words: list[str]) -> Arguments:
             raise UsageError(f"--json belongs to {owners}; a run has summary.json")
         if parsed.shape is not None:
             raise UsageError(f"shape= belongs to {owners}; a search takes task.shapes")
+    if parsed.command != "model" and (parsed.plan or parsed.tokens is not None):
+        raise UsageError("--plan and tokens= belong to model, as in: model model=FILE.gguf --plan")
     if parsed.shows_config and "--resolve" not in parsed.flags:
         parsed.flags.append("--resolve")
     if parsed.sweep and parsed.command != "search":

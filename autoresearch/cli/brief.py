@@ -11,6 +11,7 @@ from autoresearch.errors import UsageError
 from autoresearch.report import wording
 from autoresearch.research.evidence import Evidence
 from autoresearch.research.prompts import Templates
+from autoresearch.search.delivery import file_names
 from autoresearch.search.population import Member, Population
 from autoresearch.store.folder import RunFolder
 
@@ -38,7 +39,8 @@ def brief(arguments: Arguments) -> int:
         leader = _leader(population)
         text = Templates(settings.llm.templates).brief(evidence, leader, where, shapes, place + 1)
         if arguments.json:
-            answers.print_json(answers.of_brief(evidence, leader, shapes, text))
+            file = file_names(settings.workloads)[workload]
+            answers.print_json(answers.of_brief(evidence, leader, shapes, text, file))
         else:
             Display().say(text.rstrip())
 

@@ -11,6 +11,7 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 import autoresearch
+from autoresearch import catalogue
 from autoresearch.backend import Backend
 from autoresearch.cli import shapes
 from autoresearch.cli.arguments import uninterpolated
@@ -22,7 +23,7 @@ T = TypeVar("T")
 
 CONF = next(Path(root, "conf") for root in autoresearch.__path__ if Path(root, "conf").is_dir())
 # Keys that the command line reads, and the group's class does not.
-_OWN_KEYS = ("name", "_target_", "default_sizes", "default_dtype")
+_OWN_KEYS = ("name", "_target_", "default_sizes", "default_dtype", "gguf_dtype")
 
 OmegaConf.register_new_resolver(
     "size_for", lambda sizes, _root_: sizes[_root_.backend.default_sizes], replace=True
@@ -134,12 +135,17 @@ def backends() -> dict[str, Backend]:
     return {name: targeted("backend", resolved(o)) for name, o in choices("backend").items()}
 
 
-def with_backend(overrides: list[str]) -> list[str]:
-    """Where the overrides name no backend, adds the best that this machine has."""
+def with_backend(overrides: list[str], task: str | None = None) -> list[str]:
+    """Where the overrides name no backend, adds the best that this machine has.
+
+    Given a `task`, it is the best that has that task, even if it can only check kernels here.
+    """
     if any(override.startswith("backend=") for override in overrides):
         return overrides
     ranked = sorted(backends().items(), key=lambda item: item[1].priority, reverse=True)
-    return [next(f"backend={name}" for name, backend in ranked if backend.is_present()), *overrides]
+    able = [(name, each) for name, each in ranked if task in (None, *catalogue.tasks(each))]
+    chosen = next((name for name, backend in able if backend.is_present()), able[0][0])
+    return [f"backend={chosen}", *overrides]
 
 
 def default_task(name: str, backend: str, **changes: object) -> Task:

@@ -15,7 +15,8 @@ from rich.text import Text
 
 from autoresearch.backend import Ceilings, Device
 from autoresearch.judge.baseline import Baseline
-from autoresearch.report import wording
+from autoresearch.model.inventory import Inventory
+from autoresearch.report import model, wording
 from autoresearch.rewrite import Cost, Rewrite
 from autoresearch.search.progress import Observer, Standing
 from autoresearch.task import Task
@@ -62,6 +63,13 @@ class Display(Observer):
 
     def field(self, label: str, text: str) -> None:
         self.say(f"  {label:<10} {text}")
+
+    def plan(self, inventory: Inventory) -> None:
+        self.say(model.heading(inventory))
+        for table in model.plan(inventory):
+            self.say(f"\n{table.title}", "bold")
+            self.say("\n".join(table.lines))
+        self.say("")
 
     def started(self, device: Device) -> None:
         self.say(device.name, "bold")

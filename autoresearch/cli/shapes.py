@@ -31,7 +31,7 @@ def expanded(task: Mapping[str, Any], names: Sequence[str]) -> Iterator[dict[str
                 f"task.{key} cannot be a list, since only sizes can ({', '.join(names)}): "
                 f"sweep with -m task.{key}={','.join(map(str, value))}"
             )
-    entries = _entries(task.get(SHAPES), names)
+    entries = _entries(task.get(SHAPES), [*names, *task.keys() & {"format"}])
     for name in names:
         if isinstance(shared.get(name), list) and all(name in entry for entry in entries):
             raise UsageError(
@@ -68,7 +68,7 @@ def _entries(shapes: Any, names: Sequence[str]) -> list[dict[str, Any]]:
         )
     for number, entry in enumerate(entries, start=1):
         for key in entry.keys() - names:
-            mend = f"a shape holds only sizes ({', '.join(names)})"
+            mend = f"a shape holds only {', '.join(names)}"
             if ":" in str(key):  # YAML has read `{m:16}` as one word.
                 mend = "put a space after the colon"
             raise UsageError(f"shape {number} of task.shapes has {key!r}: {mend}")

@@ -18,6 +18,7 @@ from autoresearch.research.evidence import Evidence
 from autoresearch.research.prompts import Templates
 from autoresearch.research.replies import LONGEST_HYPOTHESIS, clipped
 from autoresearch.rewrite import Flaw, Proposal
+from autoresearch.search.delivery import file_names
 from autoresearch.search.session import Session
 from autoresearch.search.submission import submit_kernel
 from autoresearch.settings import AUTO, Budget
@@ -53,7 +54,7 @@ def submit(arguments: Arguments) -> int:
             evidence = Evidence(
                 plan.backend, workload, plan.search, session.conditions, population, folder
             )
-        answer = answers.of_submission(evidence, receipt)
+        answer = answers.of_submission(evidence, receipt, file_names(plan.workloads)[workload])
         correct.append(answer["status"] is Status.OK)
         if arguments.json:
             answers.print_json(answer)

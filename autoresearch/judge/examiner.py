@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import secrets
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from statistics import median
 
@@ -15,9 +15,11 @@ from autoresearch.judge.mailbox import Deal
 from autoresearch.judge.peers import race_peers
 from autoresearch.judge.process.child import Child
 from autoresearch.judge.statistics import median_ratio, speedup
+from autoresearch.judge.stored import check_stored
 from autoresearch.judge.timing import Race, require_plausible
 from autoresearch.judge.values import DISTRIBUTIONS, NORMAL
 from autoresearch.kernel import Candidate, Kernel
+from autoresearch.model.inventory import StoredInput
 from autoresearch.task import Task
 from autoresearch.trial import Findings, Measurement, Outcome, Resources, Speedup, Status
 
@@ -34,8 +36,12 @@ _RANGE_HINT = "\nA kernel must serve every size that its `supports(case, params)
 class Examiner:
     """Judges candidates, which must already have passed the static screen."""
 
-    def __init__(self, lab: Lab) -> None:
+    def __init__(
+        self, lab: Lab, stored: Mapping[Task, Sequence[StoredInput]] | None = None
+    ) -> None:
         self.lab = lab
+        self.stored = stored or {}
+        """A model's own weights, on which the full tier also checks a workload's kernels."""
         self._baselines: dict[Task, Baseline] = {}
         self._worker: Child | None = None
         self._served = 0
@@ -191,6 +197,8 @@ class Examination:
         distributions = DISTRIBUTIONS + workload.own_distributions
         self._check_thoroughly(cases[0], distributions)
         peak_bytes = contender.peak_bytes
+        own = examiner.stored.get(workload, ())
+        stored = check_stored(self._lab, contender, workload, cases[0], own)
         try:
             self._check_other_sizes(cases[1:], distributions)
         except Rejection as failure:
@@ -206,6 +214,7 @@ class Examination:
             peak_bytes if timed else None,
             contender.bit_identical if timed else None,
             resources,
+            stored=stored,
         )
 
     def against(self, incumbent: Candidate) -> Speedup | None:

@@ -10,7 +10,7 @@ from types import NoneType
 from typing import Any, Self, TypeVar
 
 from autoresearch.backend import Backend, Ceilings, Device
-from autoresearch.errors import Rejection, UsageError
+from autoresearch.errors import Rejection, TooLarge, UsageError
 from autoresearch.judge import cases, host
 from autoresearch.judge.mailbox import Deal
 from autoresearch.judge.process.child import Child, StartError
@@ -84,9 +84,10 @@ class Lab:
                 f"use task.dtype={' or '.join(device.dtypes)}"
             )
         if (needed := memory_needed(workload)) > device.memory_bytes:
-            raise UsageError(
+            raise TooLarge(
                 f"{workload.label} cannot fit in memory: judging it takes {needed / 1e9:.3g} GB, "
-                f"and {device.memory_bytes / 1e9:.3g} GB are free; use smaller sizes"
+                f"and {device.memory_bytes / 1e9:.3g} GB are free; use smaller sizes",
+                device.memory_bytes,
             )
 
     def ceilings(self, dtype: str) -> Ceilings:

@@ -7,7 +7,7 @@ from pathlib import Path
 import jinja2
 
 from autoresearch.export.best import file_text
-from autoresearch.report import table, wording
+from autoresearch.report import model, table, wording
 from autoresearch.report.summary import summarise
 from autoresearch.search.delivery import Delivery
 from autoresearch.search.session import Result
@@ -55,6 +55,7 @@ def _write_report(folder: RunFolder, result: Result) -> None:
     for standing in result.standings:
         verdict, lines = wording.outcome(standing)
         lines += wording.route(standing, result.delivery(standing))
+        lines += model.usage(standing, result.subject)
         if standing.baseline and standing.ceilings:
             lines.append(("libraries", wording.libraries(standing.baseline)))
             lines.append(("ceilings", wording.ceilings(standing.ceilings)))
@@ -63,6 +64,7 @@ def _write_report(folder: RunFolder, result: Result) -> None:
     page = jinja2.Template(source, autoescape=True, undefined=jinja2.StrictUndefined).render(
         device=result.device,
         warnings=result.warnings,
+        model=result.subject and model.section(result, result.subject),
         outcomes=outcomes,
         overall=len(outcomes) > 1 and wording.overall(result.standings),
         chart=base64.b64encode(chart).decode(),

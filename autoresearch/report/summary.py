@@ -4,6 +4,7 @@ import dataclasses
 from typing import Any
 
 from autoresearch import __version__
+from autoresearch.report import model
 from autoresearch.search.delivery import Delivery
 from autoresearch.search.progress import Standing
 from autoresearch.search.session import Result
@@ -33,6 +34,8 @@ def summarise(result: Result) -> dict[str, Any]:
         "warnings": result.warnings,
         "versions": {"autoresearch": __version__, **result.device.versions},
     }
+    if result.subject:
+        return summary | {"model": model.summary(result, result.subject), "workloads": workloads}
     return summary | {"workloads": workloads} if len(workloads) > 1 else summary
 
 

@@ -164,9 +164,10 @@ class Researcher(Author):
         steps = [step for _, step, _ in self._in_flight.values()]
         asked = collections.Counter(step.parent.source_hash for step in steps)
         waiting = collections.Counter(step.workload for step in steps)
+        weights = self._session.weights
         label, study = min(
             self._studies.items(),
-            key=lambda item: len(item[1].population.rewrites) + waiting[item[0]],
+            key=lambda s: (1 + len(s[1].population.rewrites) + waiting[s[0]]) / weights[s[1]],
         )
         parents = study.population.parents(self._chance, asked)
         for parent in parents:

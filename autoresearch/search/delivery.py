@@ -9,8 +9,7 @@ from autoresearch.export.best import Winner, combined, file_text
 from autoresearch.judge.examiner import Examiner
 from autoresearch.kernel import Kernel
 from autoresearch.search.progress import Champion, Standing
-
-BEST = "best.py"
+from autoresearch.task import Task
 
 
 class Delivery:
@@ -80,14 +79,21 @@ class Delivery:
 
 
 def deliveries(standings: Sequence[Standing]) -> list[Delivery]:
-    kinds = collections.defaultdict(list)
+    names = file_names([standing.workload for standing in standings])
+    files = collections.defaultdict(list)
     for standing in standings:
-        workload = standing.workload
-        kinds[workload.name, workload.dtype, *workload.options.values()].append(standing)
-    return [
-        Delivery(f"best_{place + 1}.py" if place else BEST, group)
-        for place, group in enumerate(kinds.values())
-    ]
+        files[names[standing.workload]].append(standing)
+    return [Delivery(name, group) for name, group in files.items()]
+
+
+def file_names(workloads: Sequence[Task]) -> dict[Task, str]:
+    """A file sees only its inputs, which do not tell Q4_0 from Q4_K: so each kind has its own."""
+    kinds = {w: [("task", w.name), ("dtype", w.dtype), *w.options.items()] for w in workloads}
+    common = set.intersection(*map(set, kinds.values()))
+    return {
+        workload: "_".join(["best", *(str(pair[1]) for pair in kind if pair not in common)]) + ".py"
+        for workload, kind in kinds.items()
+    }
 
 
 def _lost(champion: Champion, framework: str) -> bool:

@@ -91,7 +91,7 @@ class Search:
             author.attend()
             self._session.deliver(if_due=True)
             if active := [study for study in self._studies if not study.exhausted]:
-                self._give_slice(min(active, key=self._had), len(active))
+                self._give_slice(*self._next(active))
             elif author.writing:
                 if not any(study.promote_if_due(idle=True) for study in self._studies):
                     author.wait()
@@ -106,15 +106,25 @@ class Search:
         for study in self._studies:
             study.abandon_builds()
 
-    def _had(self, study: Study) -> tuple[int, float]:
-        """Trials are shared evenly if they are what is limited; else time, once each has one."""
-        trials = len(study.standing.trials)
-        return trials if self._session.plan.budget.trials else min(trials, 1), study.seconds
+    def _next(self, active: list[Study]) -> tuple[Study, float]:
+        """The study that is furthest behind its share of the budget, and that share."""
+        plan, weights = self._session.plan, self._session.weights
+        if plan.subject:  # A given budget outlasts the plateaus, but goes elsewhere first.
+            active = [study for study in active if not study.levelled] or active
 
-    def _give_slice(self, study: Study, sharers: int) -> None:
-        seconds = min(_SLICE_S, max(_SHORTEST_SLICE_S, self._meter.seconds_left / sharers))
-        until = study.seconds + seconds
-        last = len(study.standing.trials) + self._meter.trials_left / sharers
+        def had(study: Study) -> tuple[float, float]:
+            """Trials are shared if they are what is limited; else time, once each has one."""
+            trials, weight = len(study.standing.trials), weights[study]
+            return trials / weight if plan.budget.trials else min(trials, 1), study.seconds / weight
+
+        study = min(active, key=had)
+        return study, weights[study] / sum(weights[each] for each in active)
+
+    def _give_slice(self, study: Study, share: float) -> None:
+        seconds = min(_SLICE_S, max(_SHORTEST_SLICE_S, self._meter.seconds_left * share))
+        until, left = study.seconds + seconds, self._meter.trials_left
+        owed = sum(not (s is study or s.standing.trials or s.exhausted) for s in self._studies)
+        last = len(study.standing.trials) + max(1, min(left * share, left - owed))
         while study.seconds < until and self._ended() is None:
             self._author.attend()
             study.propose(last - len(study.standing.trials), spare=self._author.ending is None)

@@ -15,10 +15,12 @@ from autoresearch.judge.examiner import Examiner
 from autoresearch.judge.lab import Lab
 from autoresearch.judge.profile import hardware_counters
 from autoresearch.kernel import Kernel
+from autoresearch.model.demand import Subject
 from autoresearch.rewrite import Usage
 from autoresearch.search.budget import Meter
 from autoresearch.search.delivery import Delivery, deliveries
 from autoresearch.search.progress import Observer, Standing
+from autoresearch.search.shares import weights
 from autoresearch.search.study import Study
 from autoresearch.settings import Budget, JudgeSettings, SearchSettings
 from autoresearch.store.conditions import Conditions, Profile, Yardstick
@@ -42,6 +44,7 @@ class Plan:
     """The resolved configuration, to be stored with the run."""
     start: tuple[Kernel, ...] | None = None
     """In place of the shipped kernels."""
+    subject: Subject | None = None
 
 
 @dataclass(frozen=True)
@@ -53,6 +56,7 @@ class Result:
     warnings: list[str]
     elapsed_s: float
     usage: Usage
+    subject: Subject | None
 
     def delivery(self, standing: Standing) -> Delivery:
         return next(d for d in self.deliveries if any(s is standing for s in d.standings))
@@ -95,7 +99,8 @@ class Session:
 
     def begin(self, *, rewriting: bool) -> None:
         plan, lab, self.rewriting = self.plan, self.lab, rewriting
-        examiner = Examiner(lab)
+        demands = plan.subject.demands if plan.subject else {}
+        examiner = Examiner(lab, {each: d.operation.weights for each, d in demands.items()})
         for place, workload in enumerate(plan.workloads):
             starts, on_new_best = self._starts[workload.name], partial(self._new_best, place)
             starts = starts if plan.start else catalogue.in_format(starts, workload)
@@ -114,12 +119,20 @@ class Session:
         self._deliveries = deliveries([study.standing for study in self.studies])
         named = [(task, kernel) for task, group in self._starts.items() for kernel in group]
         self.folder.begin(lab.device.name, named, plan.config)
+        if plan.subject:
+            self.folder.keep_inventory(plan.subject.inventory)
         self.conditions = self.folder.conditions or Conditions(lab.device)
         self.conditions.device = lab.device
         self.folder.keep_conditions(self.conditions)
-        for warning in lab.warnings:
+        for warning in lab.warnings + (plan.subject.warnings if plan.subject else []):
             self.warn(warning)
         self.warn_of_rivals()
+
+    @property
+    def weights(self) -> dict[Study, float]:
+        """Each study's claim on the budget, as things stand."""
+        found = weights([study.standing for study in self.studies], self.plan.subject)
+        return {study: found[study.standing.workload] for study in self.studies}
 
     def measure_baseline(self, study: Study) -> None:
         if not self.lab.device.timed:
@@ -170,6 +183,7 @@ class Session:
             self._warnings,
             self.meter.elapsed_s,
             usage,
+            self.plan.subject,
         )
         self._publish(result, final)
         return result

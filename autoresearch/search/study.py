@@ -76,6 +76,13 @@ class Study:
         self._final = False
         self._bar = max((member.speedup for member in self.population.fastest()), default=0.0)
 
+    @property
+    def levelled(self) -> str | None:
+        """Why more tuning promises nothing, if it does not."""
+        if self._tuner.has_met_all and not self.ladder.climbing:
+            return plateau(self.standing, self._settings.random_trials)
+        return None
+
     def prepare(self, settings: SearchSettings, seed: int, *, rewriting: bool) -> list[str]:
         """Learn what each kernel serves, and what was tried. Returns why some cannot take part."""
         population = self.population
@@ -142,8 +149,8 @@ class Study:
         """
         for member in self.ladder.finished(self._in_flight()):
             self._conclude(member)
-        if self._meter.ends_at_plateau and self._tuner.has_met_all and not self.ladder.climbing:
-            self.plateau = plateau(self.standing, self._settings.random_trials)
+        if self._meter.ends_at_plateau:
+            self.plateau = self.levelled or self.plateau
         if self.plateau:
             self.abandon_builds()
             self.exhausted = True

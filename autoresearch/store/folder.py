@@ -13,6 +13,7 @@ import msgspec
 
 from autoresearch.errors import UsageError
 from autoresearch.kernel import Kernel
+from autoresearch.model.inventory import Inventory
 from autoresearch.rewrite import Rewrite
 from autoresearch.store.conditions import Conditions
 from autoresearch.store.files import read_json, replace_file
@@ -26,11 +27,12 @@ SWEEP = "multirun.yaml"
 """Hydra writes this into a sweep's folder."""
 _IDENTITY = "run.json"
 _CONDITIONS = "conditions.json"
+_INVENTORY = "inventory.json"
 _LOCK = ".lock"
 _NOT_OURS_TO_REPLACE = (
     *(CONFIG, "trials.jsonl", "verdicts.jsonl", "best.py", "summary.json"),
     *("report.html", "progress.png", "results.tsv", "rewrites.jsonl", "requests"),
-    *(_CONDITIONS, SWEEP),
+    *(_CONDITIONS, _INVENTORY, SWEEP),
 )
 
 
@@ -56,6 +58,12 @@ class _Identity(_Version):
 
 def holds_run(path: Path) -> bool:
     return os.path.isfile(path / _IDENTITY)
+
+
+def stored_inventory(path: Path) -> Inventory | None:
+    """None unless the folder holds a model's run."""
+    of_a_model = holds_run(path) and os.path.isfile(path / _INVENTORY)
+    return read_json(path / _INVENTORY, Inventory) if of_a_model else None
 
 
 class RunFolder:
@@ -107,6 +115,9 @@ class RunFolder:
 
     def keep_conditions(self, conditions: Conditions) -> None:
         self.write(_CONDITIONS, msgspec.json.format(msgspec.json.encode(conditions)))
+
+    def keep_inventory(self, inventory: Inventory) -> None:
+        self.write(_INVENTORY, msgspec.json.format(msgspec.json.encode(inventory)))
 
     def keep_source(self, source: str) -> None:
         replace_file(self.source_path(Kernel.hash_of(source)), source.encode())
