@@ -148,7 +148,7 @@ def summary(result: Result, subject: Subject) -> dict[str, Any]:
 def _total(tokens: int, result: Result, subject: Subject) -> Total:
     standings = [s for s in result.standings if subject.demands[s.workload].tokens == tokens]
     rows: list[Sequence[float]] = []
-    names, faster = {}, 0
+    names, faster = dict[str, None](), 0
     for standing in standings:
         if standing.baseline is None:
             return Total(tokens, len(standings), 0, [])

@@ -124,7 +124,7 @@ class Session:
         self.conditions = self.folder.conditions or Conditions(lab.device)
         self.conditions.device = lab.device
         self.folder.keep_conditions(self.conditions)
-        for warning in lab.warnings + (plan.subject.warnings if plan.subject else []):
+        for warning in [*lab.warnings, *(plan.subject.warnings if plan.subject else [])]:
             self.warn(warning)
         self.warn_of_rivals()
 
