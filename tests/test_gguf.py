@@ -107,7 +107,9 @@ def test_any_part_of_a_split_file_gives_the_whole():
         (lambda data: b"GGUF\1" + data[5:], "version 1"),
         (lambda data: data[:16] + b"\xff" * 8 + data[24:], "damaged"),
         (lambda _: write(FILE, endianess=gguf.GGUFEndian.BIG).read_bytes(), "big-endian"),
-        (lambda _: write(FILE, {}).read_bytes(), "nothing to tune"),
+        pytest.param(
+            lambda _: write(FILE, {}).read_bytes(), "nothing to tune", marks=pytest.mark.slow
+        ),
         (lambda _: write(FILE, {"w": ("Q3_K", 4, 256)}).read_bytes(), "nothing to tune"),
     ],
 )
@@ -118,6 +120,7 @@ def test_a_bad_file_gets_one_line_and_leaves_nothing(spoil, cause, capfd):
     assert (cause in line, FILE.name in line, os.listdir()) == (True, True, [FILE.name])
 
 
+@pytest.mark.slow
 def test_no_damage_to_the_header_is_a_fault_of_ours():
     data = write(FILE, {"token_embd.weight": ("Q8_0", 2, 32), "a_exps": ("F16", 2, 2)}).read_bytes()
     refused = 0

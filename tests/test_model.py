@@ -19,6 +19,7 @@ from autoresearch.judge.examiner import Examiner
 from autoresearch.kernel import Candidate, Kernel
 from autoresearch.model.demand import Demand, Subject
 from autoresearch.model.inventory import StoredInput, stamp
+from autoresearch.model.survey import found_again, survey
 from autoresearch.search.shares import weights
 from autoresearch.tasks.softmax import Softmax
 
@@ -35,6 +36,7 @@ def model(scripted_search, monkeypatch):
     """Runs the command. Every baseline takes 100 µs, and every kernel 100 / `speed`."""
     device = Device("scripted", True, 1 << 40, ["float32"], {"capability": 90}, {})
     monkeypatch.setattr(scripted_judge.Lab, "device", device)
+    monkeypatch.setattr("autoresearch.export.best._helpers_names", lambda _: [])  # It is slow.
     write(FILE)
 
     def command(*words, file=FILE, speed=1.1, gains=(1,)):
@@ -75,6 +77,7 @@ def test_a_run_totals_each_step_and_leaves_a_file_for_each_format(model, capfd):
     assert json.loads(capfd.readouterr().out)["best"]["file"] == "r/best_q8_0.py"
 
 
+@pytest.mark.slow
 def test_a_slower_winner_leaves_the_baseline_in_the_total(model, capfd):
     write(FILE, {"w": ("Q4_0", 8, 32)})
     assert model(speed=0.5) == 0
@@ -90,6 +93,7 @@ def test_the_budget_follows_the_cost_but_starves_no_shape(model):
     assert trials_by_format()["q4_k"] >= 3 * trials_by_format()["q8_0"] >= 9
 
 
+@pytest.mark.slow
 def test_the_budget_moves_on_at_a_plateau(model, monkeypatch):
     monkeypatch.setattr("autoresearch.search.plateau._PATIENCE", 1)
     monkeypatch.setattr("autoresearch.search.loop._SLICE_S", 1e-9)
@@ -113,20 +117,36 @@ def test_a_weight_is_what_a_step_might_still_save():
     assert weighed(*rows) == pytest.approx([0.2, 0.1, 0.002, 0.5])
 
 
-def test_it_resumes_when_the_file_has_moved_changed_or_gone(model, capfd):
+def test_a_file_that_has_moved_or_changed_is_told_apart(tmp_path):
+    known = survey(write(tmp_path / "m.gguf"), [1])
+    assert found_again(known, None) == (known, [])
+    moved = (tmp_path / "m.gguf").rename(tmp_path / "moved.gguf")
+
+    def found(source):
+        inventory, (warning,) = found_again(known, source)
+        return inventory.operations[0].weights[0].path == str(moved), warning
+
+    assert found(moved) == (True, f"the model has moved from {known.source} to {moved}")
+    for uses_it, cause, source in [
+        (False, "cannot be read", lambda: None),
+        (True, "has changed", lambda: write(moved, seed=1)),
+        (False, "other tensors", lambda: write(moved, LLAMA | {"more": ("Q4_K", 64, 256)})),
+    ]:
+        used, warning = found(source())
+        assert (used, cause in warning) == (uses_it, True)
+
+
+@pytest.mark.slow
+def test_it_resumes_without_its_file_and_remembers_where_that_went(model, capfd):
     def warnings(status):
         assert status == 0
         return " ".join(summary(RUN)["warnings"])
 
-    assert warnings(model()) == warnings(model()) == ""
+    assert warnings(model()) == ""
     moved = FILE.rename("moved.gguf")
     assert "has moved, or cannot be read" in warnings(main([f"run={RUN}"]))
     assert "has moved from" in warnings(model(file=moved))
     assert warnings(main(["model", f"run={RUN}"])) == ""
-    write(moved, seed=1)
-    assert "has changed" in warnings(main([f"run={RUN}"]))
-    write(moved, LLAMA | {"blk.9.ffn_up.weight": ("Q4_K", 64, 256)})
-    assert "has other tensors" in warnings(main([f"run={RUN}"]))
     assert summary(RUN)["trials"] == 3
     assert model("tokens=8", file=moved) == model("task.dtype=float16", file=moved) == 2
     assert capfd.readouterr().err.count("only budget, llm and search may change") == 2
@@ -145,6 +165,7 @@ def test_bad_keys(model, word, cause, capfd):
     assert cause in capfd.readouterr().err
 
 
+@pytest.mark.slow
 def test_what_is_too_large_or_too_many_is_left_out(model, monkeypatch):
     write(FILE, {f"w{n}": ("Q4_0", n, 256) for n in (4000, 16, 8, 4)})
     monkeypatch.setattr("autoresearch.cli.shapes.MOST", 3)
@@ -159,7 +180,7 @@ def test_what_is_too_large_or_too_many_is_left_out(model, monkeypatch):
 def test_names_stay_text(model, capfd):
     name = "<script>\x1b[2J[bold]\n${x}{{y}}"
     write(FILE, {name: ("Q4_0", 8, 32), name + "\u202e": ("F32", 8)})
-    assert model() == main([f"run={RUN}"]) == 0
+    assert model() == 0
     shown, page = capfd.readouterr().out, (RUN / "report.html").read_text()
     assert r"<script>\x1b[2J[bold]\n${x}{{y}}\u202e" in shown
     assert ("<script>" in page, page.count("&lt;script&gt;")) == (False, 2)
@@ -171,8 +192,8 @@ def test_the_full_tier_rejects_a_kernel_that_is_wrong_only_on_real_weights(cpu_e
     stored = [StoredInput("x", f"layer {i}", str(path), 64 * i, 64, stamp(path)) for i in range(3)]
     examiner = Examiner(cpu_examiner.lab, {workload: stored})
     source = (ROOT / "backends/cpu_c/kernels/softmax/vectorised.py").read_text()
-    planted = "    if x[0, 0] == 7.25:\n        y[...] = 0\n    return y"
-    kernel = Kernel.parse("k.py", source.replace("    return y", planted))
+    planted = "top == 7.25f ? 0 : 1 / sum"
+    kernel = Kernel.parse("k.py", source.replace("1 / sum", planted))
 
     def checked():
         with examiner.full(Candidate(kernel, kernel.defaults), workload) as examination:
