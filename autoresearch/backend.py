@@ -17,7 +17,7 @@ from autoresearch.task import Array, Scalar, Task
 from autoresearch.trial import Resources, Status
 
 if TYPE_CHECKING:
-    from autoresearch.export.formats import Format
+    from autoresearch.exporting import Format
 
 Run: TypeAlias = Callable[..., object]
 """A kernel's `run` with its parameters and options bound."""

@@ -172,7 +172,7 @@ def exported(tmp_path_factory):
 class TestRebuilt:
     def test_it_says_what_became_of_each_winner(self, exported):
         for line in (
-            "3.00× ggml, serves m=3 to 8\n",
+            "3.00× ggml, serves some of m=3 to 8\n",
             "1.05× ggml, serves m=1, but for where ggml fuses",
             "not timed against ggml, serves m=32\n",
             "m=64 n=64 k=256 format=q4_k float32: left out: it is slower than ggml",

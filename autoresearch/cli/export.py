@@ -8,7 +8,7 @@ from autoresearch.cli import config
 from autoresearch.cli.arguments import Arguments
 from autoresearch.cli.display import Display
 from autoresearch.errors import UsageError, unknown
-from autoresearch.export.formats import Say, Winner
+from autoresearch.exporting import Say, Winner
 from autoresearch.kernel import Candidate
 from autoresearch.store.files import read_json
 from autoresearch.store.folder import RunFolder, holds_run

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from autoresearch.backend import Arrays, Backend, Ceilings, Compiler, Device, Profiler, Runtime
 from autoresearch.errors import UsageError, unknown
-from autoresearch.export.formats import Format
+from autoresearch.exporting import Format
 from autoresearch.task import Task
 
 from . import driver, nsight, occupancy

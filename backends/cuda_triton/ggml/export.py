@@ -9,7 +9,7 @@ from pathlib import Path
 
 from autoresearch.backend import Backend
 from autoresearch.errors import Rejection, UsageError
-from autoresearch.export.formats import Say, Winner
+from autoresearch.exporting import Say, Winner
 from autoresearch.judge.process.child import Child
 from autoresearch.judge.process.crew import lone_worker
 
@@ -116,6 +116,7 @@ def _product(winner: Winner, earlier: list[Product], worker: Child) -> Product |
     speed = f"{rival.speedup.ratio:.2f}× ggml" if rival else "not timed against ggml"
     unfuses = not rival or rival.time_us * (1 - 1 / rival.speedup.ratio) > _UNFUSING_US
     served = f"m={min(calls)} to {tuned}" if len(calls) > 1 else f"m={tuned}"
+    served = "some of " * (len(calls) <= tuned - min(calls)) + served
     description = f"{winner.candidate.kernel.name}, {speed}, serves {served}"
     if 1 in calls and not unfuses:
         description += ", but for where ggml fuses it with a neighbour"

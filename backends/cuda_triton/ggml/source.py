@@ -15,7 +15,7 @@ from typing import Self
 
 import jinja2
 
-from autoresearch.export.formats import Winner
+from autoresearch.exporting import Winner
 from autoresearch.text import printable
 
 from ..recording import SCRATCH, Argument, Call, Fill, Integer, Launch, Module, Opaque, Pointer
