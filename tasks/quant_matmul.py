@@ -216,7 +216,8 @@ class QuantMatmul(Task):
         return [self.valid(dict(zip(self.size_names, shape, strict=True))) for shape in shapes]
 
     def miniature(self) -> Self:
-        m, n = min(self.m, 72), min(self.n, 72)
+        # Kernels for a few tokens take a few rows a program, and the others tiles.
+        m, n = min(self.m, 72), min(self.n, 35 if self.m <= 8 else 72)
         k = min(self.k, (4096 if m * n < 64 else 512) + self.block)
         return self.resized({"m": m, "n": n, "k": k})
 
