@@ -25,6 +25,7 @@ from autoresearch.tasks.softmax import Softmax
 
 from . import scripted_judge
 from .gguf_files import LLAMA, write
+from .model_server import ModelServer
 from .support import ROOT, cli, summary
 
 RUN, FILE = Path("r"), Path("a, ${b}.gguf")
@@ -99,6 +100,19 @@ def test_the_budget_moves_on_at_a_plateau(model, monkeypatch):
     monkeypatch.setattr("autoresearch.search.loop._SLICE_S", 1e-9)
     assert model("budget.trials=24", "search.compilers=1", gains=FLAT[:30]) == 0
     assert min(trials_by_format().values()) >= 7
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore::UserWarning:pydantic")
+def test_a_language_model_is_asked_most_about_the_costliest_and_an_agent_may_submit(model):
+    ideas = [scripted_judge.kernel(1.1, design=f"idea{number}") for number in range(7)]
+    with ModelServer([scripted_judge.reply(idea) for idea in ideas[1:]]) as server:
+        llm = ["llm.model=openai/scripted", f"llm.api_base={server.url}", "llm.concurrency=1"]
+        assert model(*llm, "llm.input_price=0", "llm.output_price=0", "budget.replies=6") == 0
+    assert [each["rewrites"] for each in summary(RUN)["workloads"]] == [4, 1, 1]
+    Path("k.py").write_text(scripted_judge.kernel(2))
+    assert main(["submit", f"run={RUN}", "kernel=k.py", "shape=1"]) == 0
+    assert summary(RUN)["model"]["totals"][0]["time_us"] == pytest.approx(4 * 50 + 2 * 100 / 1.1)
 
 
 def test_a_weight_is_what_a_step_might_still_save():
