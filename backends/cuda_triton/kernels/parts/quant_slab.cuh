@@ -6,16 +6,18 @@ struct alignas(4 * sizeof(T)) Four { T values[4]; };
 INLINE int units_in(int k) { return (k + 255u) / 256; }
 INLINE int row_bytes(int k) { return (u32)k / BLOCK_WEIGHTS * BLOCK_BYTES; }
 
-// The rows from `top`, which is a multiple of 16 and so starts on a boundary, to the array's end.
+// Up to `most` rows from `top`, which is a multiple of 8 and so starts on a boundary.
 struct Rows {
   int bytes, count;
+  bool followed;  // By another row of the array.
   const uint8_t* first;
-  INLINE Rows(const uint8_t* w, int n, int k, int top)
-      : bytes(row_bytes(k)), count(n - top), first(w + (long long)top * bytes) {}
+  INLINE Rows(const uint8_t* w, int n, int k, int top, int most)
+      : bytes(row_bytes(k)), count(min(n - top, most)), followed(n - top > most),
+        first(w + (long long)top * bytes) {}
   INLINE int start(int row, int unit) const { return row * bytes + unit * UNIT_BYTES; }
 };
 
-// One unit of each of HEIGHT rows. Blocks past a row's end, and rows past the last, are zeros.
+// One unit of each of HEIGHT rows. Blocks past a row's end are zeros; rows past the last are junk.
 template <int HEIGHT> struct Slab {
   uint4 chunks[HEIGHT * PITCH];
   INLINE Unit unit(const Rows& rows, int row, int unit) const {
@@ -25,8 +27,9 @@ template <int HEIGHT> struct Slab {
 
 // A thread's part in filling slabs. Offsets cost more than copies, so they are worked out once.
 template <int HEIGHT, int COPIERS> struct Copier {
-  static constexpr int PLACES = HEIGHT * PITCH, PASSES = (PLACES - 1) / COPIERS + 1;
-  u32 thread = threadIdx.x % COPIERS, offsets[PASSES];
+  static constexpr int PASSES = (HEIGHT * PITCH - 1) / COPIERS + 1;
+  int thread = threadIdx.x % COPIERS;
+  u32 offsets[PASSES];
 
   static INLINE u32 offset(u32 place, int bytes) {
     return place / PITCH * bytes + 16 * min((int)(place % PITCH), CHUNKS - 1);
@@ -37,19 +40,23 @@ template <int HEIGHT, int COPIERS> struct Copier {
   }
   INLINE void fill(Slab<HEIGHT>& slab, const Rows& rows, int unit) const {
     const int along = unit * UNIT_BYTES, spare = rows.bytes - along - UNIT_BYTES;
+    const int places = rows.count * PITCH;
     // The last chunk may reach into the next unit or row, which must then exist.
-    if (ALIGNED || spare > 0 ? rows.count >= HEIGHT : spare == 0 && rows.count > HEIGHT) {
+    if (ALIGNED || spare > 0 || spare == 0 && rows.followed) {
       const uint8_t* from = rows.first + (ALIGNED ? along : 0);
-      UNROLL for (int i = 0; i < PASSES; i++)
-        if ((i + 1) * COPIERS <= PLACES || thread + i * COPIERS < PLACES)
-          copy_chunk(slab.chunks + thread + i * COPIERS,
-                     from + (ALIGNED ? offsets[i] : offsets[i] + along & ~15));
-      return;
-    }
-    _Pragma("unroll 1") for (u32 place = thread; place < PLACES; place += COPIERS) {
-      const int row = place / PITCH, at = offset(place, rows.bytes) + along & ~15;
-      const int bytes = row < rows.count ? min(max(rows.start(row + 1, 0) - at, 0), 16) : 0;
-      copy_chunk(slab.chunks + place, rows.first + at, bytes);
+      auto copy = [&](int limit) {
+        UNROLL for (int i = 0; i < PASSES; i++)
+          if (i * COPIERS + thread < limit)
+            copy_chunk(slab.chunks + thread + i * COPIERS,
+                       from + (ALIGNED ? offsets[i] : offsets[i] + along & ~15));
+      };
+      rows.count == HEIGHT ? copy(HEIGHT * PITCH) : copy(places);  // The first needs no tests.
+    } else {
+      _Pragma("unroll 1") for (int place = thread; place < places; place += COPIERS) {
+        const int row = place / PITCH, at = offset(place, rows.bytes) + along & ~15;
+        const int bytes = min(max(rows.start(row + 1, 0) - at, 0), 16);
+        copy_chunk(slab.chunks + place, rows.first + at, bytes);
+      }
     }
   }
 };
