@@ -117,9 +117,21 @@ def check_both_tiers(examiner, workload, found):
     assert (outcome.time_us is not None) == (lab.device.timed and outcome.status is Status.OK)
 
 
+def by_default(kernel):
+    """Of a family, a seeded sample of its formats."""
+    format = kernel.built_in.get("format")
+    family = kernel.name.removesuffix(f"{format}.py")
+    return format is None or format in random.Random(family).sample([*GGUF], 2)
+
+
 def each(backends, choose):
+    def marks(name, kernel):
+        return NEEDS[name] + ([] if by_default(kernel) else [pytest.mark.slow])
+
     return [
-        pytest.param(name, task, kernel, marks=NEEDS[name], id=f"{name} {task} {kernel.name}")
+        pytest.param(
+            name, task, kernel, marks=marks(name, kernel), id=f"{name} {task} {kernel.name}"
+        )
         for name in backends
         for task, kernel in choose(name)
     ]
@@ -128,6 +140,7 @@ def each(backends, choose):
 def sample(backend):
     needs_device = BACKENDS[backend].needs_device
     runnable = [entry for entry in shipped(backend) if not needs_device(entry[1].source)]
+    runnable = [entry for entry in runnable if by_default(entry[1])]
     return random.Random(backend).sample(runnable, SAMPLED[backend])
 
 
@@ -154,7 +167,7 @@ def triton_worker(triton_examiner):
 
 @pytest.mark.parametrize(("backend", "task", "kernel"), each(["cuda_triton"], shipped))
 def test_one_call_is_right(triton_examiner, triton_worker, backend, task, kernel):
-    """The interpreter needs no compiling, so every Triton kernel can be run by default."""
+    """The interpreter needs no compiling, so every Triton kernel or family can be run by default."""
     lab = triton_examiner.lab
     if only_compiles(lab, kernel):
         pytest.skip("it runs only on a card")
