@@ -167,7 +167,7 @@ def triton_worker(triton_examiner):
 
 @pytest.mark.parametrize(("backend", "task", "kernel"), each(["cuda_triton"], shipped))
 def test_one_call_is_right(triton_examiner, triton_worker, backend, task, kernel):
-    """The interpreter needs no compiling, so every Triton kernel or family can be run by default."""
+    """The interpreter needs no compiling, so every Triton kernel can be run by default."""
     lab = triton_examiner.lab
     if only_compiles(lab, kernel):
         pytest.skip("it runs only on a card")
