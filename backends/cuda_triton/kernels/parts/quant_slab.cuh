@@ -41,16 +41,17 @@ template <int HEIGHT, int COPIERS> struct Copier {
   INLINE void fill(Slab<HEIGHT>& slab, const Rows& rows, int unit) const {
     const int along = unit * UNIT_BYTES, spare = rows.bytes - along - UNIT_BYTES;
     const int places = rows.count * PITCH;
+    if (places <= 0) return;
     // The last chunk may reach into the next unit or row, which must then exist.
     if (ALIGNED || spare > 0 || spare == 0 && rows.followed) {
       const uint8_t* from = rows.first + (ALIGNED ? along : 0);
-      auto copy = [&](int limit) {
-        UNROLL for (int i = 0; i < PASSES; i++)
-          if (i * COPIERS + thread < limit)
-            copy_chunk(slab.chunks + thread + i * COPIERS,
-                       from + (ALIGNED ? offsets[i] : offsets[i] + along & ~15));
-      };
-      rows.count == HEIGHT ? copy(HEIGHT * PITCH) : copy(places);  // The first needs no tests.
+      // A short tile repeats its first chunk, which costs less than branching around copies.
+      UNROLL for (int i = 0; i < PASSES; i++) {
+        const u32 at = i * COPIERS < places - thread ? offsets[i] : 0;
+        if ((i + 1) * COPIERS <= HEIGHT * PITCH || i * COPIERS + thread < HEIGHT * PITCH)
+          copy_chunk(slab.chunks + thread + i * COPIERS,
+                     from + (ALIGNED ? at : at + along & ~15));
+      }
     } else {
       _Pragma("unroll 1") for (int place = thread; place < places; place += COPIERS) {
         const int row = place / PITCH, at = offset(place, rows.bytes) + along & ~15;
