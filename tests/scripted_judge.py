@@ -32,7 +32,7 @@ def speed_of(candidate):
 
 
 class Lab(contextlib.AbstractContextManager):
-    device = Device("scripted", True, 1 << 40, ["float32"], {"lanes": 8}, {})
+    device = Device("scripted", True, 1 << 40, ["float32"], {"lanes": 8, "capability": 90}, {})
     crew = SimpleNamespace(compilers=1)
     warnings = ()
 
@@ -61,7 +61,7 @@ class Lab(contextlib.AbstractContextManager):
 
 
 class Examiner:
-    def __init__(self, lab):
+    def __init__(self, lab, stored):
         self.lab = lab
 
     def baseline(self, workload):

@@ -14,9 +14,12 @@ _LITERAL = {
     "check": ("kernel",),
     "brief": ("run",),
     "submit": ("run", "kernel", "start", "note"),
+    "export": ("run", "checkout"),
+    "model": ("model", "run"),
     "doctor": (),
-    "list": (),
+    "list": ("kernel",),
 }
+_STORED_PATHS = ("llm.templates", "backend.ggml")
 _FOR_AGENTS = ("brief", "submit")
 _SWITCHES = ("-m", "--multirun", "--resolve")
 _VALUED = ("--cfg", "-c", "--config-dir", "-cd", "--package", "-p")
@@ -32,6 +35,8 @@ class Arguments:
     json: bool = False
     shape: str | None = None
     """Which of a run's shapes, counted from 1."""
+    tokens: str | None = None
+    plan: bool = False
 
     @property
     def sweep(self) -> bool:
@@ -59,9 +64,13 @@ def key_of(override: str) -> str:
     return override.partition("=")[0].lstrip("+")
 
 
+def uninterpolated(text: str) -> str:
+    return re.sub(r"(\\*)\$\{", r"\1\1\\${", text)
+
+
 def literal(text: str) -> str:
     """An override's value that Hydra will neither split nor interpolate."""
-    text = re.sub(r"(\\*)\$\{", r"\1\1\\${", text)
+    text = uninterpolated(text)
     return "'" + re.sub(r"(\\*)('|$)", lambda m: 2 * m[1] + ("\\'" if m[2] else ""), text) + "'"
 
 
@@ -70,7 +79,9 @@ def to_override(key: str, value: str) -> str:
         refuse_keys(key.lstrip("+"), value)
     if key in ("task", "backend"):
         value = value.lower()
-    elif key == "llm.templates" and value != "null":  # A resume may come from another folder.
+    elif key in _STORED_PATHS and value != "null":  # A resume may come from another folder.
+        if not value:
+            raise UsageError(f"{key}= needs a path")
         value = literal(os.path.abspath(os.path.expanduser(value)))
     elif key.startswith("task.") and value.count("[") > value.count("]") and "," in value:
         raise UsageError(f"{key}={value} lacks its `]`: put a list that has spaces in quotes")
@@ -91,6 +102,10 @@ def parse(words: list[str]) -> Arguments:
             parsed.flags.append(word)
         elif word == "--json":
             parsed.json = True
+        elif word == "--plan":
+            parsed.plan = True
+        elif key == "tokens" and equals:
+            parsed.tokens = value.strip()
         elif key == "note" and equals:
             parsed.note = value
         elif key == "shape" and equals:
@@ -119,6 +134,8 @@ def parse(words: list[str]) -> Arguments:
             raise UsageError(f"--json belongs to {owners}; a run has summary.json")
         if parsed.shape is not None:
             raise UsageError(f"shape= belongs to {owners}; a search takes task.shapes")
+    if parsed.command != "model" and (parsed.plan or parsed.tokens is not None):
+        raise UsageError("--plan and tokens= belong to model, as in: model model=FILE.gguf --plan")
     if parsed.shows_config and "--resolve" not in parsed.flags:
         parsed.flags.append("--resolve")
     if parsed.sweep and parsed.command != "search":

@@ -11,8 +11,10 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 import autoresearch
+from autoresearch import catalogue
 from autoresearch.backend import Backend
 from autoresearch.cli import shapes
+from autoresearch.cli.arguments import uninterpolated
 from autoresearch.errors import UsageError, unknown
 from autoresearch.settings import Budget, JudgeSettings, LlmSettings, ModelSettings, SearchSettings
 from autoresearch.task import Task
@@ -21,7 +23,7 @@ T = TypeVar("T")
 
 CONF = next(Path(root, "conf") for root in autoresearch.__path__ if Path(root, "conf").is_dir())
 # Keys that the command line reads, and the group's class does not.
-_OWN_KEYS = ("name", "_target_", "default_sizes", "default_dtype")
+_OWN_KEYS = ("name", "_target_", "default_sizes", "default_dtype", "gguf_dtype")
 
 OmegaConf.register_new_resolver(
     "size_for", lambda sizes, _root_: sizes[_root_.backend.default_sizes], replace=True
@@ -112,6 +114,8 @@ def typed(group: str, values: Any, schema: type[T]) -> T:
 
 
 def _structured(group: str, given: Mapping[str, Any], schema: type[T]) -> T:
+    # They are resolved already, so a `${` that is left is part of a path.
+    given = {key: uninterpolated(v) if isinstance(v, str) else v for key, v in given.items()}
     try:
         built = OmegaConf.to_object(OmegaConf.merge(OmegaConf.structured(schema), given))
     except OmegaConfBaseException as error:
@@ -131,12 +135,17 @@ def backends() -> dict[str, Backend]:
     return {name: targeted("backend", resolved(o)) for name, o in choices("backend").items()}
 
 
-def with_backend(overrides: list[str]) -> list[str]:
-    """Where the overrides name no backend, adds the best that this machine has."""
+def with_backend(overrides: list[str], task: str | None = None) -> list[str]:
+    """Where the overrides name no backend, adds the best that this machine has.
+
+    Given a `task`, it is the best that has that task, even if it can only check kernels here.
+    """
     if any(override.startswith("backend=") for override in overrides):
         return overrides
     ranked = sorted(backends().items(), key=lambda item: item[1].priority, reverse=True)
-    return [next(f"backend={name}" for name, backend in ranked if backend.is_present()), *overrides]
+    able = [(name, each) for name, each in ranked if task in (None, *catalogue.tasks(each))]
+    chosen = next((name for name, backend in able if backend.is_present()), able[0][0])
+    return [f"backend={chosen}", *overrides]
 
 
 def default_task(name: str, backend: str, **changes: object) -> Task:

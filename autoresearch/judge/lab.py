@@ -5,11 +5,12 @@ import dataclasses
 import shutil
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future
+from pathlib import Path
 from types import NoneType
 from typing import Any, Self, TypeVar
 
 from autoresearch.backend import Backend, Ceilings, Device
-from autoresearch.errors import Rejection, UsageError
+from autoresearch.errors import Rejection, TooLarge, UsageError
 from autoresearch.judge import cases, host
 from autoresearch.judge.mailbox import Deal
 from autoresearch.judge.process.child import Child, StartError
@@ -76,15 +77,17 @@ class Lab:
     def admit(self, workload: Task) -> None:
         """Raise `UsageError` unless this device can run `workload`."""
         device = self.device
+        self.backend.admit(workload)
         if workload.dtype not in device.dtypes:
             raise UsageError(
                 f"{self.backend.name} has no {workload.dtype} on {device.name}: "
                 f"use task.dtype={' or '.join(device.dtypes)}"
             )
         if (needed := memory_needed(workload)) > device.memory_bytes:
-            raise UsageError(
+            raise TooLarge(
                 f"{workload.label} cannot fit in memory: judging it takes {needed / 1e9:.3g} GB, "
-                f"and {device.memory_bytes / 1e9:.3g} GB are free; use smaller sizes"
+                f"and {device.memory_bytes / 1e9:.3g} GB are free; use smaller sizes",
+                device.memory_bytes,
             )
 
     def ceilings(self, dtype: str) -> Ceilings:
@@ -99,6 +102,12 @@ class Lab:
         self._standing = None
         dealt = self._judge(Dealt, "deal", workload, distribution)
         return Deal(dealt.number, workload, distribution, dealt.scalars)
+
+    def stored_deal(self, workload: Task, name: str, path: Path, offset: int) -> Deal:
+        """Normal inputs, but for `name`: a model's own weights, which `path` holds at `offset`."""
+        self._standing = None
+        dealt = self._judge(Dealt, "deal_stored", workload, name, str(path.resolve()), offset)
+        return Deal(dealt.number, workload, "stored", dealt.scalars)
 
     def standing_deal(self, workload: Task) -> Deal:
         if self._standing is None or self._standing.workload != workload:
