@@ -5,6 +5,7 @@ import re
 from concurrent.futures import Future
 from types import SimpleNamespace
 
+from autoresearch import catalogue
 from autoresearch.backend import Ceilings, Device
 from autoresearch.errors import Rejection
 from autoresearch.judge.baseline import Baseline
@@ -64,8 +65,11 @@ class Examiner:
     def __init__(self, lab, stored):
         self.lab = lab
 
+    def _library(self, workload):
+        return catalogue.baselines(self.lab.backend, workload)[0].name
+
     def baseline(self, workload):
-        library = SimpleNamespace(kernel=SimpleNamespace(name="the library"))
+        library = SimpleNamespace(kernel=SimpleNamespace(name=self._library(workload)))
         return Baseline(SimpleNamespace(candidate=library), 100.0, 80e-6, [])
 
     def quick(self, candidate, workload, build, bar):
@@ -88,7 +92,7 @@ class Examiner:
         speed = speed_of(candidate)
 
         def measured(sustained):
-            figures = (100 / speed, "the library", 100, _interval(speed), 9, 0.5, 0.8)
+            figures = (100 / speed, self._library(workload), 100, _interval(speed), 9, 0.5, 0.8)
             load = Sustained(100 / speed, 100) if sustained else None
             return Findings([], None, None, measurement=Measurement(*figures, sustained=load))
 

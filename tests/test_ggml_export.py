@@ -86,7 +86,7 @@ def run(x, w):
 
 
 def store_run(path, *entries, backend="cuda_triton"):
-    """Each entry is a kernel, its speedup over ggml's 20 µs, and the task's settings."""
+    """Each entry is a kernel, its speedup over ggml's 20 µs (or torch's), and the settings."""
     path.mkdir(parents=True)
     folder, workloads = RunFolder(path), []
     folder.begin("H100", [], "")
@@ -101,8 +101,8 @@ def store_run(path, *entries, backend="cuda_triton"):
         folder.trials.append(
             Trial(Status.OK, params=Kernel.parse("k", source).defaults, **origin, **place)
         )
-        speedup = Speedup(ratio or 1, (ratio or 1) - 0.01, (ratio or 1) + 0.01)
-        rival = "ggml" if ratio else "torch"
+        rival, ratio = ratio if isinstance(ratio, tuple) else ("ggml", ratio)
+        speedup = Speedup(ratio, ratio - 0.01, ratio + 0.01)
         measured = Measurement(20 / speedup.ratio, rival, 20, speedup, 9, 0.5, 0.5)
         findings = Findings([], None, None, measurement=measured)
         folder.verdicts.append(Verdict(number, "kept", 0, findings=findings))
@@ -147,7 +147,14 @@ def exported(tmp_path_factory):
         (BUSY, 3, {"m": 8}),
         (PLAIN, 1.5, {}),
         (PLAIN, 1.05, {"format": "q8_0"}),
-        (PLAIN, None, {"m": 32}),
+        (PLAIN, ("torch", 3), {"m": 32}),
+        (PLAIN, ("torch", 3), {"n": 320}),
+        (PLAIN, ("torch", 0.2), {"m": 33}),
+        (
+            PLAIN.replace('"plain_p")', '"plain_p", ODD=x.shape[0] % 2)').replace("= 1;", "= ODD;"),
+            1.2,
+            {"m": 22},
+        ),
         (PLAIN, 0.9, {"m": 64}),
         (PLAIN, 1, {"m": 65}),
         (PLAIN, 2, {"dtype": "float16"}),
@@ -175,6 +182,9 @@ class TestRebuilt:
             "3.00× ggml, serves some of m=3 to 8\n",
             "1.05× ggml, serves m=1, but for where ggml fuses",
             "not timed against ggml, serves m=32\n",
+            "not timed against ggml, serves m=1, but for where ggml fuses",
+            "m=33 n=64 k=256 format=q4_k float32: left out: it is slower than torch",
+            "1.20× ggml, serves some of m=20 to 22\n",
             "m=64 n=64 k=256 format=q4_k float32: left out: it is slower than ggml",
             "m=65 n=64 k=256 format=q4_k float32: left out: it ties with ggml",
             "float16: left out: ggml's activations are float32",
@@ -202,7 +212,7 @@ class TestRebuilt:
         changes = "other-n other-k half batched misaligned strided split precise q8_0"
         for word in f"{changes} other-architecture smaller-card old-driver".split():
             assert exported[1](8, word).stdout == "ggml multiplies\n", word
-        for m in (2, 6, 9, 31, 64, 65, 512):
+        for m in (2, 6, 9, 19, 21, 31, 64, 65, 512):
             assert exported[1](m).stdout == "ggml multiplies\n", m
         assert "cannot load" in exported[1](8, "old-driver").stderr
 
@@ -263,7 +273,7 @@ def test_each_shipped_cuda_kernel_can_be_exported(tmp_path, format):
         if backend.needs_device(kernel.source):
             case = {"format": format, "n": 1024 * (1 + len(entries)), "k": 4096}
             entries.append(
-                (kernel.source, None, case | {"m": 1 if "stream" in kernel.name else 512})
+                (kernel.source, ("torch", 2), case | {"m": 1 if "stream" in kernel.name else 512})
             )
     make_checkout(tmp_path / "llama")
     run = store_run(tmp_path / "run", *entries)
@@ -321,6 +331,20 @@ def test_a_checkout_that_is_not_understood_is_left_untouched(tmp_path, applied, 
         assert (status, contents(root)) == (2, before)
         assert message in said
         assert "Nothing was changed" in said
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [({"_target_": "this.X"}, "no setting '_target_'"), ({"format": "${oc.env:PATH}"}, "oc.env")],
+)
+def test_a_runs_summary_stays_data(tmp_path, options, message):
+    file = store_run(tmp_path / "run", (PLAIN, 2, {})) / "summary.json"
+    summary = json.loads(file.read_text())
+    summary["workloads"][0]["options"] |= options
+    file.write_text(json.dumps(summary))
+    make_checkout(tmp_path / "llama")
+    status, said = export(f"run={file.parent}", "format=ggml", f"checkout={tmp_path}/llama")
+    assert (status, message in said) == (2, True), said
 
 
 def test_a_version_from_before_fusion_gets_no_hook_for_it(tmp_path):

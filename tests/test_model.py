@@ -71,7 +71,8 @@ def test_a_run_totals_each_step_and_leaves_a_file_for_each_format(model, capfd):
     assert totals == [(1, 600, 480), (8, 600, 480)]
     files = {path.name for path in RUN.glob("best*")}
     assert files == {"best_q4_k.py", "best_q8_0.py", "best_q4_0.py"}
-    sentence = "the products alone sum to 480 µs, against 600 µs with the library: 1.250×"
+    library = "torch, dequantising at each call"
+    sentence = f"the products alone sum to 480 µs, against 600 µs with {library}: 1.250×"
     assert sentence in capfd.readouterr().out
     assert sentence in (RUN / "report.html").read_text()
     assert main(["brief", f"run={RUN}", "shape=3", "--json"]) == 0

@@ -3,6 +3,7 @@
 import dataclasses
 import shutil
 from pathlib import Path
+from types import SimpleNamespace
 
 import gguf
 import numpy as np
@@ -162,6 +163,22 @@ def test_the_fallback_takes_inputs_that_no_kernel_does(format):
     assert run(x, w[:0]).shape == (task.m, 0)
 
 
+@pytest.mark.triton
+def test_float32_activations_also_race_a_float16_product():
+    import torch
+
+    task = workload("q4_k").with_option("strict", False)
+    (half,) = [k for k in catalogue.baselines(CudaTriton(), task) if "float16" in k.name]
+    names = {}
+    exec(half.source, names)
+    x, w = map(torch.from_numpy, drawn(task, "normal")[1])
+    got = names["run"](x, names["prepare_w"](x, w))
+    wanted = x @ torch.from_numpy(dequantised(w.numpy(), "q4_k")).T
+    torch.testing.assert_close(got, wanted, rtol=0, atol=float(wanted.abs().max()) / 200)
+    cases = [SimpleNamespace(dtype="float32", strict=strict) for strict in (False, True)]
+    assert [names["supports"](case, {}) for case in cases] == [True, False]
+
+
 def test_eight_bit_arithmetic_may_pass_the_roofline_only_where_arithmetic_sets_it():
     ceilings = Ceilings(bytes_per_s=1e12, flops_per_s=7e13)
     one, many = (workload(m=m, n=4096, k=14336) for m in (1, 512))
@@ -182,6 +199,8 @@ class Shelved(CpuC):
 
 LIBRARY = '''"""{}"""
 import time
+from types import SimpleNamespace
+
 import gguf
 import numpy as np
 

@@ -199,6 +199,12 @@ def test_a_bug_fails(format, bug, distribution):
     assert passes(workload(format, k=4096), distribution, [exact, bug]) == [True, False]
 
 
+@pytest.mark.parametrize("format", GGUF)
+def test_a_wrong_factor_fails_although_its_error_is_small(format):
+    kernels = [lambda *given, by=by: by * exact(*given) for by in (1, 1.02, 0.985)]
+    assert passes(workload(format, m=16, n=256), "normal", kernels) == [True, False, False]
+
+
 @pytest.mark.parametrize("dtype", ["float16", "float32"])
 def test_strict_admits_nothing_coarse(dtype):
     assert not any(passes(workload("q4_k", dtype, k=4096, strict=True), "normal", COARSE))

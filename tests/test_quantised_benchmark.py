@@ -30,7 +30,7 @@ def test_one_search_gives_a_record_for_each_of_a_formats_rows(
         return main([*command[3:], "start=k.py"])
 
     monkeypatch.setattr("subprocess.call", call)
-    monkeypatch.setattr(script, "GGML", "the library")
+    monkeypatch.setattr(script, "GGML", "torch, dequantising at each call")
     words = ["run", "a.jsonl", "q4_k-1x4096x*", "q4_k-8x*", "--ggml", "bin", "--missing"]
     for _ in range(2):
         assert script.run(script.parser().parse_args(words)) == 0

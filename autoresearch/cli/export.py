@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from autoresearch.cli import config
-from autoresearch.cli.arguments import Arguments
+from autoresearch.cli.arguments import Arguments, uninterpolated
 from autoresearch.cli.display import Display
 from autoresearch.errors import UsageError, unknown
 from autoresearch.exporting import Say, Winner
@@ -62,6 +62,10 @@ def export(arguments: Arguments) -> int:
     return 0 if chosen.write(winners, arguments.paths, say) else 1
 
 
+def _as_text(settings: dict[str, Option]) -> dict[str, Option]:
+    return {k: uninterpolated(v) if isinstance(v, str) else v for k, v in settings.items()}
+
+
 def _runs(path: Path) -> list[Path]:
     """The run itself, or those of a sweep."""
     if runs := [path] if holds_run(path) else sorted(filter(holds_run, path.glob("*"))):
@@ -85,8 +89,12 @@ def _winners(path: Path, name: str, backend: str, say: Say) -> Iterator[Winner]:
         if entry.task not in config.choices("task"):
             say(f"{path}: left out: {entry.task} is not one of the shipped tasks")
             continue
-        settings = {**entry.sizes, **entry.options, "dtype": entry.dtype}
-        workload = config.default_task(entry.task, backend, **settings)
+        settings: dict[str, Option] = {**entry.sizes, **entry.options, "dtype": entry.dtype}
+        usual = config.default_task(entry.task, backend)
+        # Not through the configuration, in which a stranger's folder could name code to import.
+        for key in settings.keys() - {*usual.sizes, *usual.options, "dtype"}:
+            raise UsageError(f"{path / 'summary.json'}: {entry.task} has no setting {key!r}")
+        workload = config.typed("task", _as_text(settings), type(usual))
         number = entry.best.trial if entry.best.file else None
         if number not in trials or not (findings := found.get(number)):
             say(f"{workload.label}: left out: it has no verified winner")

@@ -17,6 +17,8 @@ WORST_MULTIPLE = 3.0
 OVERALL_MULTIPLE = 2.0
 # An error this large is a fault in the library, and is no licence for a kernel.
 _LIBRARY_FAULT = 64.0
+_MOST_BIAS = 0.01
+"""Coarse arithmetic may make larger errors than this, but they do not all lean one way."""
 
 
 @dataclass(frozen=True)
@@ -25,6 +27,7 @@ class Target:
 
     value: Array
     unit: Array
+    coarse: bool = False
 
     @classmethod
     def of(cls, xp: Any, expected: Expected, dtype: str) -> "Target":
@@ -32,7 +35,8 @@ class Target:
         relative = kind.epsilon + single * expected.roundings
         value = _saturated(xp, expected.value, kind.largest)
         absolute = single * expected.cancelled + expected.granted + kind.negligible
-        return cls(value, expected.scale * relative + absolute)
+        coarse = not isinstance(expected.granted, float)
+        return cls(value, expected.scale * relative + absolute, coarse)
 
 
 @dataclass
@@ -47,12 +51,20 @@ class Errors:
     worst_wanted: float = 0.0
     beyond_floor: int = 0
     not_numbers: int = 0
+    leaning: float = 0.0
+    signal: float = 0.0
+    """Sums, in units, of error times value and of value squared. Their ratio is the bias."""
 
     def add(self, xp: Any, got: Array, target: Target, dtype: str) -> None:
         got = xp.reshape(xp.astype(got, xp.float64), (-1,))
         wanted = xp.reshape(target.value, (-1,))
-        units = xp.abs(_saturated(xp, got, DTYPES[dtype].largest) - wanted)
-        units /= xp.reshape(target.unit, (-1,))
+        unit = xp.reshape(target.unit, (-1,))
+        units = _saturated(xp, got, DTYPES[dtype].largest) - wanted
+        units /= unit
+        if target.coarse:
+            self.leaning += float(xp.sum(units * (wanted / unit)))
+            self.signal += float(xp.sum((wanted / unit) ** 2))
+        units = xp.abs(units)
         worst = float(xp.max(units))
         if math.isnan(worst):
             differs = xp.isnan(got) != xp.isnan(wanted)
@@ -73,9 +85,14 @@ class Errors:
     def overall(self) -> float:
         return math.sqrt(self.squares / self.count)
 
+    @property
+    def biased(self) -> bool:
+        """Beyond what the luck of a few elements explains."""
+        return abs(self.leaning) > _MOST_BIAS * self.signal + 5 * math.sqrt(self.signal)
+
     def within(self, library: "Errors | None" = None) -> bool:
         worst, overall = self._limits(library)
-        return self.worst <= worst and self.overall <= overall
+        return self.worst <= worst and self.overall <= overall and not self.biased
 
     def complaint(self, shape: tuple[int, ...], library: "Errors | None") -> str:
         """Why errors that are not `within` the limits fail."""
@@ -93,6 +110,8 @@ class Errors:
                 f"is off in {self.beyond_floor} of {self.count} elements: {example}, an error of "
                 f"{self.worst:.3g} roundings where {worst:.3g} are allowed"
             )
+        if self.biased:
+            return f"is scaled by {1 + self.leaning / self.signal:.3f} throughout: {example}"
         return (
             f"is slightly off throughout, by {self.overall:.3g} roundings (RMS) where "
             f"{overall:.3g} are allowed: {example}. Look for a wrong factor, or for sums kept in "

@@ -161,7 +161,7 @@ def _total(tokens: int, result: Result, subject: Subject) -> Total:
             times[1:] = [measured.time_us * gain.ratio / end for end in ends]
             faster += 1
         rows.append([subject.demands[standing.workload].operation.calls * time for time in times])
-        names[standing.baseline.name] = None
+        names[measured.baseline if measured else standing.baseline.name] = None
     before, *after = map(sum, zip(*rows, strict=True))
     speedups = (before / time for time in after)
     return Total(tokens, len(standings), faster, list(names), before, after[0], *speedups)

@@ -134,22 +134,25 @@ class Recorder:
         self.classify = self._compiler.classify
 
     def record(self, candidate: Candidate, workloads: list[Task], device: Device) -> Recording:
-        """The first workload must be served. The rest are followed until one fails."""
+        """The first workload is the verified one. The rest count if they run no other code."""
         self._compiler.aim(device)
         self._used = {}
         loaded, calls = Loaded(candidate.kernel, self._compiler.imports), {}
         run = loaded.bind(candidate, workloads[0])
         self._call(run, workloads[0])  # So that whatever it keeps between calls shows in the next.
         calls[0] = self._call(run, workloads[0])
+        verified = list(self._used)
         for place, workload in enumerate(workloads[1:], start=1):
             if len(self._used) >= _MOST_MODULES:
                 break
             if loaded.supports(workload, candidate.params, device):
                 try:
-                    calls[place] = self._call(run, workload)
+                    call = self._call(run, workload)
                 except Exception:
                     break
-        return Recording([self._built[cubin] for cubin in self._used], calls)
+                if all(s.module < len(verified) for s in call.steps if isinstance(s, Launch)):
+                    calls[place] = call
+        return Recording([self._built[cubin] for cubin in verified], calls)
 
     def _call(self, run: Run, workload: Task) -> Call:
         tape = self._tape = _Tape()

@@ -90,11 +90,11 @@ def _objection(winner: Winner) -> str | None:
         return "ggml's activations are float32: tune with task.dtype=float32"
     if not (winner.device.timed and winner.device.traits["capability"]):
         return "it was not tuned on an NVIDIA card"
-    if (rival := winner.against(NAME)) and rival.speedup.verdict != "faster":
-        words = (
-            "it is slower than ggml" if rival.speedup.verdict == "slower" else "it ties with ggml"
-        )
-        return f"{words} ({rival.speedup.ratio:.3f}×)"
+    measured = winner.measurement
+    rival = winner.against(NAME) or (measured and winner.against(measured.baseline))
+    if rival and rival.speedup.verdict != "faster":
+        words = "is slower than" if rival.speedup.verdict == "slower" else "ties with"
+        return f"it {words} {rival.name} ({rival.speedup.ratio:.3f}×)"
     return None
 
 
@@ -114,7 +114,8 @@ def _product(winner: Winner, earlier: list[Product], worker: Child) -> Product |
     recording = worker.ask(Recording, _RECORDING_S, "record", *arguments)
     calls = {counts[place]: call for place, call in recording.calls.items()}
     speed = f"{rival.speedup.ratio:.2f}× ggml" if rival else "not timed against ggml"
-    unfuses = not rival or rival.time_us * (1 - 1 / rival.speedup.ratio) > _UNFUSING_US
+    saved_us = rival.time_us * (1 - 1 / rival.speedup.ratio) if rival else 0
+    unfuses = saved_us > _UNFUSING_US
     served = f"m={min(calls)} to {tuned}" if len(calls) > 1 else f"m={tuned}"
     served = "some of " * (len(calls) <= tuned - min(calls)) + served
     description = f"{winner.candidate.kernel.name}, {speed}, serves {served}"
