@@ -27,8 +27,8 @@ def as_judged(source: str, backend: Backend) -> str:
     helper in a `best.py` stands for its import, and the lines after it keep their numbers.
     """
     for part in (backend.folder / "kernels" / "parts").glob("*.*h"):
-        include = f'\n#include "parts/{part.name}"\n'
-        source = source.replace(include, "\n" + part.read_text(encoding="utf-8"))
+        include = re.compile(rf'(?m)^[ \t]*#include "parts/{re.escape(part.name)}"[ \t]*\n')
+        source = part.read_text(encoding="utf-8").join(include.split(source))
     for line, inlined in backend.helpers.items():
         source = source.replace(inlined, line + "\n" * inlined.count("\n"))
     return source

@@ -249,3 +249,10 @@ def test_a_verdict_says_if_the_winner_overlaps(triton_examiner, overlap):
     measured = Measurement(1, "library", 1, Speedup(1, 1, 1), 9, 1, 1)
     lines = dict(wording.details(Findings([], None, None, used, measured)))
     assert ("overlap" in lines) == overlap
+
+
+@pytest.mark.parametrize("spaces", ["", "  ", "\t"])
+def test_a_part_is_pasted_in_however_its_line_is_spaced(spaces):
+    part = (BACKEND.folder / "kernels/parts/hopper.cuh").read_text()
+    source = f'a\n{spaces}#include "parts/hopper.cuh"{spaces}\nb\n'
+    assert catalogue.as_judged(source, BACKEND) == f"a\n{part}b\n"
