@@ -15,23 +15,7 @@ MEAN_THREADS = 512
 HEADER = """
 #define UNROLL _Pragma("clang loop unroll(full)")
 
-// Moves as a vector, but is aligned only as its elements are: a row may start anywhere.
-template <typename T>
-struct Packed4 {
-    T x, y, z, w;
-};
-
-template <typename T>
-METAL_FUNC float4 load4(const device T* from) {
-    const Packed4<T> four = *((const device Packed4<T>*)from);
-    return float4(float(four.x), float(four.y), float(four.z), float(four.w));
-}
-
-// MLX passes an input of under 8 elements as `constant`.
-template <typename T>
-METAL_FUNC float4 load4(const constant T* from) {
-    return float4(float(from[0]), float(from[1]), float(from[2]), float(from[3]));
-}
+#include "parts/load4.h"
 
 // Only `count` elements exist, and -inf stands for the rest.
 template <typename T, typename Pointer>
@@ -44,17 +28,7 @@ METAL_FUNC float4 load_up_to4(Pointer from, int count) {
     return values;
 }
 
-// Fours that lie `stride` apart. Away from the row's end no branch comes between the loads.
-template <int QUADS, typename T, typename Pointer>
-METAL_FUNC void load_step(thread float4* values, Pointer from, int stride, int count) {
-    if (count >= (QUADS - 1) * stride + 4) {
-        UNROLL for (int i = 0; i < QUADS; i++) values[i] = load4<T>(from + i * stride);
-    } else {
-        UNROLL for (int i = 0; i < QUADS; i++) {
-            values[i] = load_up_to4<T>(from + i * stride, count - i * stride);
-        }
-    }
-}
+#include "parts/load_fours.h"
 """
 
 SOURCE = """

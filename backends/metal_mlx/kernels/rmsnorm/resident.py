@@ -19,56 +19,13 @@ def supports(case, params):
 HEADER = """
 #define UNROLL _Pragma("clang loop unroll(full)")
 
-// Moves as a vector, but is aligned only as its elements are: a row may start anywhere.
-template <typename T>
-struct Packed4 {
-    T x, y, z, w;
-};
+#include "parts/load4.h"
 
-template <typename T>
-METAL_FUNC float4 load4(const device T* from) {
-    const Packed4<T> four = *((const device Packed4<T>*)from);
-    return float4(float(four.x), float(four.y), float(four.z), float(four.w));
-}
+#include "parts/load_up_to4.h"
 
-// MLX passes an input of under 8 elements as `constant`.
-template <typename T>
-METAL_FUNC float4 load4(const constant T* from) {
-    return float4(float(from[0]), float(from[1]), float(from[2]), float(from[3]));
-}
+#include "parts/store_up_to4.h"
 
-// Only `count` elements exist, and zeros stand for the rest.
-template <typename T, typename Pointer>
-METAL_FUNC float4 load_up_to4(Pointer from, int count) {
-    if (count >= 4) return load4<T>(from);
-    float4 values = float4(0.0f);
-    UNROLL for (int i = 0; i < 3; i++) {
-        if (i < count) values[i] = float(from[i]);
-    }
-    return values;
-}
-
-template <typename T>
-METAL_FUNC void store_up_to4(device T* to, int count, float4 values) {
-    if (count >= 4) {
-        const Packed4<T> four = {T(values.x), T(values.y), T(values.z), T(values.w)};
-        *((device Packed4<T>*)to) = four;
-    } else {
-        UNROLL for (int i = 0; i < 3; i++) {
-            if (i < count) to[i] = T(values[i]);
-        }
-    }
-}
-
-// Over each WIDTH neighbouring lanes, or the whole simdgroup if that is fewer.
-template <int WIDTH>
-METAL_FUNC float sum_of_lanes(float value) {
-    if (WIDTH >= 32) return simd_sum(value);
-    UNROLL for (ushort apart = 1; apart < WIDTH; apart *= 2) {
-        value += simd_shuffle_xor(value, apart);
-    }
-    return value;
-}
+#include "parts/sum_of_lanes.h"
 """
 
 SOURCE = """

@@ -19,23 +19,7 @@ def supports(case, params):
 HEADER = """
 #define UNROLL _Pragma("clang loop unroll(full)")
 
-// Moves as a vector, but is aligned only as its elements are: a row may start anywhere.
-template <typename T>
-struct Packed4 {
-    T x, y, z, w;
-};
-
-template <typename T>
-METAL_FUNC float4 load4(const device T* from) {
-    const Packed4<T> four = *((const device Packed4<T>*)from);
-    return float4(float(four.x), float(four.y), float(four.z), float(four.w));
-}
-
-// MLX passes an input of under 8 elements as `constant`.
-template <typename T>
-METAL_FUNC float4 load4(const constant T* from) {
-    return float4(float(from[0]), float(from[1]), float(from[2]), float(from[3]));
-}
+#include "parts/load4.h"
 
 // Only `count` elements exist, and -inf stands for the rest.
 template <typename T, typename Pointer>
@@ -48,27 +32,9 @@ METAL_FUNC float4 load_up_to4(Pointer from, int count) {
     return values;
 }
 
-template <typename T>
-METAL_FUNC void store_up_to4(device T* to, int count, float4 values) {
-    if (count >= 4) {
-        const Packed4<T> four = {T(values.x), T(values.y), T(values.z), T(values.w)};
-        *((device Packed4<T>*)to) = four;
-    } else {
-        UNROLL for (int i = 0; i < 3; i++) {
-            if (i < count) to[i] = T(values[i]);
-        }
-    }
-}
+#include "parts/store_up_to4.h"
 
-// Over each WIDTH neighbouring lanes, or the whole simdgroup if that is fewer.
-template <int WIDTH>
-METAL_FUNC float sum_of_lanes(float value) {
-    if (WIDTH >= 32) return simd_sum(value);
-    UNROLL for (ushort apart = 1; apart < WIDTH; apart *= 2) {
-        value += simd_shuffle_xor(value, apart);
-    }
-    return value;
-}
+#include "parts/sum_of_lanes.h"
 
 template <int WIDTH>
 METAL_FUNC float max_of_lanes(float value) {
