@@ -2,7 +2,6 @@
 // An odd pitch puts eight rows in different banks.
 constexpr int CHUNKS = (UNIT_BYTES + (ALIGNED ? 0 : 14) + 15) / 16, PITCH = CHUNKS | 1;
 
-struct alignas(4 * sizeof(T)) Four { T values[4]; };
 INLINE int units_in(int k) { return (k + 255u) / 256; }
 INLINE int row_bytes(int k) { return (u32)k / BLOCK_WEIGHTS * BLOCK_BYTES; }
 
