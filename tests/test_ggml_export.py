@@ -272,9 +272,8 @@ def test_each_shipped_cuda_kernel_can_be_exported(tmp_path, format):
     for kernel in catalogue.shipped_kernels(backend, "quant_matmul", example):
         if backend.needs_device(kernel.source):
             case = {"format": format, "n": 1024 * (1 + len(entries)), "k": 4096}
-            entries.append(
-                (kernel.source, ("torch", 2), case | {"m": 1 if "stream" in kernel.name else 512})
-            )
+            tokens = 1 if "one_token" in kernel.name else 8 if "stream" in kernel.name else 512
+            entries.append((kernel.source, ("torch", 2), case | {"m": tokens}))
     make_checkout(tmp_path / "llama")
     run = store_run(tmp_path / "run", *entries)
     status, said = export(f"run={run}", "format=ggml", f"checkout={tmp_path}/llama")

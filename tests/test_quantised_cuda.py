@@ -108,6 +108,8 @@ def test_every_launch_that_is_offered_fits_the_card(monkeypatch, format, card):
         shared_memory_per_block_optin=traits["shared_memory"],
     )
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: properties)
+    capability = divmod(traits["capability"], 10)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: capability)
 
     def cuda_kernel(source, name, **macros):
         return lambda grid, threads, *_, shared=0, **__: launches.append((grid, threads, shared))

@@ -14,6 +14,10 @@ INLINE u32 opaque(u32 value) {
   asm volatile("" : "+r"(value));
   return value;
 }
+template <class Value> INLINE Value* opaque(Value* address) {
+  asm volatile("" : "+l"(address));
+  return address;
+}
 
 // Sixteen bytes. Given `bytes`, only that many are read, and zeros follow them.
 INLINE void copy_chunk(void* to, const void* from) {
