@@ -20,7 +20,7 @@ from .source import Product
 
 _RECORDING_S = 600.0
 _UNFUSING_US = 2.5
-"""What a fused neighbour costs once it is a launch of its own: 2 to 2.4 µs on an H100."""
+"""What a fused neighbour costs once it is a launch of its own: 2 to 2.6 µs on an H100."""
 
 
 @dataclass(frozen=True)
