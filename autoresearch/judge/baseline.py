@@ -132,8 +132,8 @@ def _stressed(lab: Lab, incumbent: Candidate, workload: Task) -> list[str]:
     if not failed:
         return []
     return [
-        f"{incumbent.kernel.name} stays the baseline at {workload.label}, though it fails the "
-        f"check on {', '.join(map(repr, failed))} inputs, which a kernel must pass"
+        f"{incumbent.kernel.name} stays the baseline, though it fails the check on "
+        f"{', '.join(map(repr, failed))} inputs, which a kernel must pass"
     ]
 
 
