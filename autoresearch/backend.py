@@ -13,11 +13,13 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Protocol, TypeAlias, runtime_checkable
 
+from autoresearch.errors import UsageError
 from autoresearch.task import Array, Scalar, Task
 from autoresearch.trial import Resources, Status
 
 if TYPE_CHECKING:
     from autoresearch.exporting import Format
+    from autoresearch.model.adapter import Models
 
 Run: TypeAlias = Callable[..., object]
 """A kernel's `run` with its parameters and options bound."""
@@ -265,6 +267,10 @@ class Backend(ABC):
 
     @abstractmethod
     def runtime(self) -> Runtime: ...
+
+    def models(self) -> "Models":
+        """For whole models. Like `runtime`, it may import the framework."""
+        raise UsageError(f"{self.name} cannot run whole models: give another backend=")
 
     def profiler(self) -> Profiler | None:
         return None

@@ -5,7 +5,7 @@ import functools
 import linecache
 import sys
 import traceback
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from types import ModuleType, SimpleNamespace
 from typing import Any
 
@@ -42,6 +42,17 @@ class Loaded:
 
     def defines(self, function: str) -> bool:
         return hasattr(self._module, function)
+
+    def before(self, suffix: str, notice: Callable[[], None]) -> None:
+        """Have `notice` called ahead of each function that an export added with this suffix."""
+
+        def noticed(function: Run, *inputs: Any, **keywords: Any) -> object:
+            notice()
+            return function(*inputs, **keywords)
+
+        for name, function in list(vars(self._module).items()):
+            if name.startswith("_best") and name.endswith(suffix):
+                setattr(self._module, name, functools.partial(noticed, function))
 
     def supports(self, workload: Task, params: Params, device: Device) -> bool:
         if not self._kernel.has_supports:

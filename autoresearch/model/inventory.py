@@ -113,3 +113,54 @@ def merged(omissions: list[Omission]) -> list[Omission]:
         for reason, group in groups.items()
     ]
     return sorted(sums, key=lambda omission: -omission.bytes)
+
+
+@dataclass(frozen=True)
+class Site:
+    """The calls of one workload in a step of one phase."""
+
+    task: str
+    values: dict[str, Option]
+    """Every size and option, and the dtype."""
+    calls: int
+    time_us: float
+    """Of all those calls in the original, or their estimate."""
+    names: list[str]
+    """Where the model makes them, such as `model.layers.0.mlp`."""
+
+    @classmethod
+    def of(cls, workload: Task, calls: int, time_us: float, names: list[str]) -> Self:
+        values = workload.sizes | workload.options | {"dtype": workload.dtype}
+        return cls(workload.name, values, calls, time_us, names)
+
+
+@dataclass(frozen=True)
+class Rest:
+    """Work in a step that no task covers."""
+
+    what: str
+    calls: int
+    time_us: float
+
+
+@dataclass(frozen=True)
+class Phase:
+    name: str
+    tokens: int
+    """That a step takes in or makes, over the whole batch; 0 for a model that has none."""
+    sites: list[Site]
+    rest: list[Rest]
+    """With the sites, all of a step's time on the device."""
+    peak_bytes: int | None = None
+
+
+@dataclass(frozen=True)
+class Survey:
+    """What an adapter finds in a whole model."""
+
+    description: str
+    """Such as `LlamaForCausalLM, 1.24 B parameters, bfloat16`."""
+    measured: bool
+    """False if the times are estimates."""
+    phases: list[Phase]
+    warnings: list[str] = dataclasses.field(default_factory=list)
