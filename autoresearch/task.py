@@ -9,7 +9,7 @@ from types import CodeType
 from typing import Any, ClassVar, Protocol, Self, TypeAlias
 
 from autoresearch.dtypes import BYTES, canonical_dtype
-from autoresearch.errors import UsageError
+from autoresearch.errors import UsageError, unknown
 
 Array: TypeAlias = Any
 """An array of NumPy, torch or any other framework that `array-api-compat` serves."""
@@ -29,7 +29,9 @@ class Operand:
     axes: tuple[str, ...]
     """Each is a size, or arithmetic on sizes such as `head_dim // 2` or `1`."""
     dtype: str | None = None
-    """An integer type, in place of the task's dtype."""
+    """An integer type or `bool`, in place of the task's dtype."""
+    mutable: bool = False
+    """Of an input: a call changes it in place, and calling again changes nothing more."""
 
     def __str__(self) -> str:
         return f"{self.name}[{','.join(self.axes).replace(' ', '')}] {self.dtype or ''}".rstrip()
@@ -58,6 +60,8 @@ class Expected:
     """Further float32 roundings times their own scale, for terms far larger than the result."""
     granted: Array | float = 0.0
     """A further error that counts as one rounding, where the task allows coarser arithmetic."""
+    written: Array | None = None
+    """Of a mutable input: true where a call writes. Elsewhere no error is allowed."""
 
 
 @dataclass(frozen=True)
@@ -122,6 +126,12 @@ class Task(ABC):
                 of = f"task.{factor}={step}" if factor in self.size_names else step
                 raise UsageError(f"task.{name}={size} must be a multiple of {of}")
 
+    def require_choice(self, option: str, choices: tuple[str, ...]) -> None:
+        """For `__post_init__`: tidy the spelling of an option, which must be one of `choices`."""
+        object.__setattr__(self, option, str(getattr(self, option)).strip().lower())
+        if getattr(self, option) not in choices:
+            raise unknown(option, getattr(self, option), choices)
+
     @property
     def multiples(self) -> dict[str, str]:
         """Sizes that must be a multiple of something, which is written as an axis is."""
@@ -145,7 +155,7 @@ class Task(ABC):
 
     @abstractmethod
     def reference(self, xp: Any, *inputs: Any) -> tuple[Expected, ...]:
-        """The outputs for a chunk of `inputs`, computed with the Array API namespace `xp`.
+        """The `results` for a chunk of `inputs`, computed with the Array API namespace `xp`.
 
         Floats come in float64. If the first output has no axis to chunk by, they come whole and
         as stored, and this widens them a piece at a time.
@@ -181,6 +191,11 @@ class Task(ABC):
     @property
     def array_inputs(self) -> list[Operand]:
         return [operand for operand in self.inputs if isinstance(operand, Operand)]
+
+    @property
+    def results(self) -> tuple[Operand, ...]:
+        """What is judged after a call: the outputs, and then the mutable inputs."""
+        return (*self.outputs, *(operand for operand in self.array_inputs if operand.mutable))
 
     @property
     def sizes(self) -> Sizes:

@@ -9,7 +9,7 @@ head `h // (heads // kv_heads)`. The softmax's weights may be rounded to the dty
 from dataclasses import dataclass
 from typing import Any, ClassVar, Self
 
-from autoresearch.task import Array, Expected, Operand, Sizes, Values
+from autoresearch.task import Array, Expected, Operand, Scalar, Sizes, Values
 
 from .heads import KV_AXES, HeadsTask, Keys
 from .rows import telling_places
@@ -34,7 +34,7 @@ class DecodeAttention(HeadsTask):
     }
 
     @property
-    def inputs(self) -> tuple[Operand, ...]:
+    def inputs(self) -> tuple[Operand | Scalar, ...]:
         return (
             Operand("q", ("batch", "heads", "1", "head_dim")),
             Operand("k_cache", KV_AXES),
@@ -46,7 +46,7 @@ class DecodeAttention(HeadsTask):
     def flops(self) -> int:
         return 4 * self.batch * self.heads * self.seq * self.head_dim
 
-    def generate(self, values: Values) -> tuple[Array, ...]:
+    def generate(self, values: Values) -> tuple[Array | float, ...]:
         xp, (q, k, v) = values.xp, self.draw(values)
         # A kernel may have a path of its own for a full cache, and that is the one that is timed.
         full = values.distribution.startswith(("normal", "full"))

@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 from typing import Any, Self
 
-from autoresearch.errors import unknown
 from autoresearch.task import Array, Expected, Operand, Sizes, Task, Values, roundings_of_sum
 
 _LAYOUTS = ("standard", "linear")
@@ -22,9 +21,7 @@ class Gemm(Task):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        object.__setattr__(self, "layout", self.layout.strip().lower())
-        if self.layout not in _LAYOUTS:
-            raise unknown("layout", self.layout, _LAYOUTS)
+        self.require_choice("layout", _LAYOUTS)
 
     @property
     def inputs(self) -> tuple[Operand, ...]:

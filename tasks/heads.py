@@ -39,7 +39,7 @@ class HeadsTask(Task, ABC):
 
     def draw(self, values: Values) -> tuple[Array, Array, Array]:
         """Queries, keys and values. Large scores overflow `exp`, and negative ones underflow it."""
-        q_shape, kv_shape = map(self.shape, self.array_inputs[:2])
+        q_shape, kv_shape = self.shape(self.array_inputs[0]), self.shape(Operand("k", KV_AXES))
         sink = math.sqrt(120 / math.sqrt(self.head_dim))
         q, k = (values.array(s, large=7, small=1 / 4, sink=sink) for s in (q_shape, kv_shape))
         if values.distribution.endswith("negative"):
@@ -54,15 +54,23 @@ class HeadsTask(Task, ABC):
 
 
 class Keys:
-    """Keys and values in float64, for any number of blocks of queries to attend to."""
+    """Keys and values in float64, for any number of blocks of queries to attend to.
 
-    def __init__(self, xp: Any, k: Array, v: Array, dtype: str) -> None:
+    A `k_scale` or `q_scale` is that of the errors in keys or queries which a kernel computes.
+    """
+
+    def __init__(
+        self, xp: Any, k: Array, v: Array, dtype: str, k_scale: Array | None = None
+    ) -> None:
         self._xp = xp
         self._k, self._v = (xp.reshape(x, (-1, *x.shape[2:])) for x in (k, v))
-        self._k_squared, self._v_squared = self._k * self._k, self._v * self._v
+        k_scale = self._k if k_scale is None else xp.reshape(k_scale, self._k.shape)
+        self._k_squared, self._v_squared = k_scale * k_scale, self._v * self._v
         self._floor = DTYPES[dtype].least_scale ** 2 * xp.sum(self._v_squared, axis=1)[:, None]
 
-    def attend(self, q: Array, end: int, hidden: Array | None) -> Expected:
+    def attend(
+        self, q: Array, end: int, hidden: Array | None, q_scale: Array | None = None
+    ) -> Expected:
         """Over the first `end` keys, less those that `hidden[batch,heads,queries,end]` marks."""
         xp, shape = self._xp, q.shape
         # A group's heads become more queries of one head, so that no key is repeated.
@@ -78,7 +86,8 @@ class Keys:
         value = weights @ self._v[:, :end] / total
         # Each weight may be rounded to the dtype, and so may each term of its score, by scaling
         # the query first. These errors are independent, so their squares add.
-        variances = (q * q) @ self._k_squared[:, :end].mT
+        q_scale = q if q_scale is None else xp.reshape(q_scale, q.shape) / math.sqrt(shape[-1])
+        variances = (q_scale * q_scale) @ self._k_squared[:, :end].mT
         variances += 1
         weights *= weights
         variances *= weights

@@ -15,7 +15,7 @@ from autoresearch.backend import Backend, Batch, Inputs, LazyBatch, Run
 from autoresearch.errors import Rejection
 from autoresearch.judge import guards, mailbox
 from autoresearch.judge.guards import POISON, CallLedger, Guarded, differences
-from autoresearch.judge.loader import Loaded
+from autoresearch.judge.loader import Loaded, with_mutable_inputs
 from autoresearch.judge.mailbox import Deal, Mailbox, roll_into, rolled_parts
 from autoresearch.judge.prepared import Prepared
 from autoresearch.judge.tamper import Seal
@@ -151,7 +151,7 @@ class Bench:
 
     def _bound(self, key: int, deal: Deal) -> Run:
         entry = self._entries[key]
-        return entry.loaded.bind(entry.candidate, deal.workload)
+        return with_mutable_inputs(entry.loaded.bind(entry.candidate, deal.workload), deal.workload)
 
     def _ledger(self, key: int, *, poison_at_once: bool) -> CallLedger | None:
         watched = not self._entries[key].candidate.library
@@ -206,11 +206,12 @@ class Bench:
         self._arrays.wait()
         workload = deal.workload
         outputs = list(result) if type(result) is tuple else [result]
-        if len(outputs) != len(workload.outputs):
-            message = f"it returned {len(outputs)} arrays; the task has {len(workload.outputs)}"
+        if extra := len(outputs) - len(workload.results):
+            returned = len(workload.outputs) + extra
+            message = f"it returned {returned} arrays; the task has {len(workload.outputs)}"
             raise Rejection(Status.WRONG, message)
         addresses = []
-        for operand, output in zip(workload.outputs, outputs, strict=True):
+        for operand, output in zip(workload.results, outputs, strict=True):
             layout = self._arrays.layout(output)
             if layout is None:
                 message = f"it returned a {type(output).__name__}, not a plain array on the device"
@@ -224,17 +225,23 @@ class Bench:
                 )
             addresses.append(layout.address)
         if ledger:
-            ledger.check(addresses)
+            ledger.check(addresses[: len(workload.outputs)])
         self._check_inputs(workload, self._slots[slot])
         self._mailbox.post(workload, "outputs", outputs)
 
     def _check_inputs(self, workload: Task, slot: _Slot) -> None:
         """Done here, on the device: the judge could only ask this same process for them."""
-        for operand, buffer in zip(workload.array_inputs, slot.buffers, strict=True):
+        for operand, buffer, array in zip(
+            workload.array_inputs, slot.buffers, slot.arrays, strict=True
+        ):
             buffer.check(f"its input `{operand.name}`")
+            layout = self._arrays.layout(array)
+            if not (layout and buffer.holds(layout.address)):
+                raise Rejection(Status.WRONG, f"it moved its input `{operand.name}` elsewhere")
         changed: Counter[str] = Counter()
         for operand, now, dealt in rolled_parts(workload, slot.arrays, self._dealt, slot.shift):
-            changed[operand.name] += differences(self._arrays.xp, now, dealt)
+            if not operand.mutable:
+                changed[operand.name] += differences(self._arrays.xp, now, dealt)
         for name, count in (+changed).items():
             raise Rejection(Status.WRONG, f"it changed {count} elements of its input `{name}`")
 

@@ -28,6 +28,7 @@ class Target:
     value: Array
     unit: Array
     coarse: bool = False
+    written: Array | None = None
 
     @classmethod
     def of(cls, xp: Any, expected: Expected, dtype: str) -> "Target":
@@ -36,7 +37,7 @@ class Target:
         value = _saturated(xp, expected.value, kind.largest)
         absolute = single * expected.cancelled + expected.granted + kind.negligible
         coarse = not isinstance(expected.granted, float)
-        return cls(value, expected.scale * relative + absolute, coarse)
+        return cls(value, expected.scale * relative + absolute, coarse, expected.written)
 
 
 @dataclass
@@ -44,6 +45,10 @@ class Errors:
     """A running account of one output's errors, in units, over its chunks."""
 
     count: int = 0
+    kept: int = 0
+    """Of a mutable input's elements, those that a call must leave alone."""
+    spoilt: int = 0
+    spoilt_at: int = 0
     squares: float = 0.0
     worst: float = 0.0
     worst_at: int = 0
@@ -61,6 +66,10 @@ class Errors:
         unit = xp.reshape(target.unit, (-1,))
         units = _saturated(xp, got, DTYPES[dtype].largest) - wanted
         units /= unit
+        if target.written is not None:
+            kept = ~xp.reshape(xp.broadcast_to(target.written, target.value.shape), (-1,))
+            self._add_kept(xp, kept, got != wanted)
+            units = xp.where(kept, 0.0, units)
         if target.coarse:
             self.leaning += float(xp.sum(units * (wanted / unit)))
             self.signal += float(xp.sum((wanted / unit) ** 2))
@@ -83,7 +92,7 @@ class Errors:
 
     @property
     def overall(self) -> float:
-        return math.sqrt(self.squares / self.count)
+        return math.sqrt(self.squares / (self.count - self.kept))
 
     @property
     def biased(self) -> bool:
@@ -92,11 +101,15 @@ class Errors:
 
     def within(self, library: "Errors | None" = None) -> bool:
         worst, overall = self._limits(library)
-        return self.worst <= worst and self.overall <= overall and not self.biased
+        close = self.worst <= worst and self.overall <= overall
+        return close and not self.biased and not self.spoilt
 
     def complaint(self, shape: tuple[int, ...], library: "Errors | None") -> str:
         """Why errors that are not `within` the limits fail."""
         worst, overall = self._limits(library)
+        if self.spoilt:
+            first = list(_unravel(self.spoilt_at, shape))
+            return f"changed in {self.spoilt} elements that it must keep, the first at {first}"
         where = list(_unravel(self.worst_at, shape)) or "it"
         example = f"{where} is {self.worst_got:.6g} and should be {self.worst_wanted:.6g}"
         if self.not_numbers:
@@ -118,9 +131,16 @@ class Errors:
             "too few bits"
         )
 
+    def _add_kept(self, xp: Any, kept: Array, changed: Array) -> None:
+        self.kept += int(xp.count_nonzero(kept))
+        (spoilt,) = xp.nonzero(kept & changed)
+        if spoilt.shape[0] and not self.spoilt:
+            self.spoilt_at = self.count + int(spoilt[0])
+        self.spoilt += spoilt.shape[0]
+
     def _limits(self, library: "Errors | None") -> tuple[float, float]:
         # The RMS of a few elements is little better than their maximum.
-        overall = OVERALL_FLOOR * (1 + 3 / math.sqrt(self.count))
+        overall = OVERALL_FLOOR * (1 + 3 / math.sqrt(self.count - self.kept))
         if library is None or library.worst > _LIBRARY_FAULT:
             return WORST_FLOOR, overall
         return (

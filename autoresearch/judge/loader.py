@@ -66,6 +66,17 @@ class Loaded:
         return bool(self._module.supports(case, dict(params)))
 
 
+def with_mutable_inputs(run: Run, workload: Task) -> Run:
+    """`run`, returning all of `Task.results`. In a lazy framework, only that makes its writes."""
+    places = [workload.inputs.index(each) for each in workload.results if each.mutable]
+
+    def extended(*inputs: object) -> object:
+        result = run(*inputs)
+        return (*(result if type(result) is tuple else [result]), *(inputs[at] for at in places))
+
+    return extended if places else run
+
+
 def explain(error: BaseException) -> str:
     """An exception, with the line of the kernel file that it last passed through."""
     frames = traceback.extract_tb(error.__traceback__)

@@ -65,7 +65,7 @@ def roll_into(workload: Task, targets: list[Array], sources: list[Array], shift:
 
 
 def _regions(workload: Task) -> dict[Region, list[Operand]]:
-    return {"inputs": workload.array_inputs, "outputs": list(workload.outputs)}
+    return {"inputs": workload.array_inputs, "outputs": list(workload.results)}
 
 
 class Mailbox:

@@ -14,7 +14,7 @@ from autoresearch import catalogue
 from autoresearch.backend import Backend, Ceilings, Device
 from autoresearch.judge.comparator import Errors, Target
 from autoresearch.judge.guards import differences
-from autoresearch.judge.loader import Loaded
+from autoresearch.judge.loader import Loaded, with_mutable_inputs
 from autoresearch.judge.mailbox import Mailbox, roll_into
 from autoresearch.judge.values import NORMAL, SecretValues
 from autoresearch.kernel import Candidate
@@ -111,7 +111,7 @@ class Referee:
         if self._standing is None or self._standing.workload != workload:
             self.deal(workload, NORMAL)
             self._standing = self._hand
-            elements = sum(map(workload.elements, workload.outputs))
+            elements = sum(map(workload.elements, workload.results))
             if 16 * elements < self._device.memory_bytes / 16:
                 self._standing.targets = list(self._targets(self._hand.arrays))
         return self._post(self._standing)
@@ -160,7 +160,7 @@ class Referee:
             return None
         # The library's own error can only widen the limits, so it is needed only now.
         library = self._errors(self._library(inputs), targets())
-        for operand, account, allowance in zip(workload.outputs, errors, library, strict=True):
+        for operand, account, allowance in zip(workload.results, errors, library, strict=True):
             if not account.within(allowance):
                 return f"`{operand.name}` {account.complaint(workload.shape(operand), allowance)}"
         return None
@@ -200,5 +200,10 @@ class Referee:
         workload = self._hand.workload
         framework = catalogue.baselines(self._backend, workload)[0]
         run = Loaded(framework, {}).bind(Candidate(framework, {}), workload)
-        result = self._backend.call(run, self._hand.inputs(inputs), library=True).result()
+        arrays = (
+            self._arrays.xp.asarray(array, copy=True) if operand.mutable else array
+            for operand, array in zip(workload.array_inputs, inputs, strict=True)
+        )
+        run = with_mutable_inputs(run, workload)
+        result = self._backend.call(run, self._hand.inputs(arrays), library=True).result()
         return list(result) if isinstance(result, tuple) else [result]
