@@ -12,9 +12,9 @@ from autoresearch.backends.metal_mlx.backend import MetalMlx
 from autoresearch.cli import config
 from autoresearch.dtypes import DTYPES
 from autoresearch.judge.comparator import Errors, Target
-from autoresearch.judge.loader import Loaded
 from autoresearch.judge.values import NORMAL, SecretValues
 from autoresearch.kernel import Candidate, Kernel
+from autoresearch.loader import Loaded
 from autoresearch.numpy_arrays import NumpyArrays
 from autoresearch.task import Task
 

@@ -13,10 +13,10 @@ from autoresearch.backends.cuda_triton.backend import CudaTriton
 from autoresearch.cli import config
 from autoresearch.errors import Rejection
 from autoresearch.export import best
-from autoresearch.judge.loader import Loaded
 from autoresearch.judge.screen import screen
 from autoresearch.judge.specimens import Specimen
 from autoresearch.kernel import Candidate, Kernel
+from autoresearch.loader import Loaded
 from autoresearch.report import wording
 from autoresearch.trial import Findings, Measurement, Speedup, Status
 

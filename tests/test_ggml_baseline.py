@@ -21,8 +21,8 @@ from autoresearch.cli.launch import launch
 from autoresearch.errors import UsageError
 from autoresearch.judge.examiner import Examiner
 from autoresearch.judge.lab import Lab
-from autoresearch.judge.loader import Loaded
 from autoresearch.kernel import Candidate
+from autoresearch.loader import Loaded
 from autoresearch.tasks.quant_formats import GGUF
 
 from .support import JUDGE

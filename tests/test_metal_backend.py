@@ -15,9 +15,9 @@ from autoresearch.backends.metal_mlx.gpu import Gpu
 from autoresearch.cli import config
 from autoresearch.errors import Rejection, UsageError
 from autoresearch.judge.guards import POISON, CallLedger, Guarded
-from autoresearch.judge.loader import Loaded
 from autoresearch.judge.referee import memory_needed
 from autoresearch.kernel import Candidate, Kernel
+from autoresearch.loader import Loaded
 from autoresearch.tasks.softmax import Softmax
 from autoresearch.trial import Status
 

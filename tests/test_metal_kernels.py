@@ -11,10 +11,10 @@ from autoresearch import catalogue
 from autoresearch.backends.metal_mlx import emulator
 from autoresearch.backends.metal_mlx.backend import MetalMlx
 from autoresearch.dtypes import DTYPES
-from autoresearch.judge.loader import Loaded
 from autoresearch.judge.screen import screen
 from autoresearch.judge.values import DISTRIBUTIONS, NORMAL
 from autoresearch.kernel import Candidate, Kernel
+from autoresearch.loader import Loaded
 from autoresearch.search.tuner import configurations
 
 from .metal_rig import (

@@ -8,9 +8,9 @@ import pytest
 from autoresearch import catalogue
 from autoresearch.backends.metal_mlx.backend import MetalMlx
 from autoresearch.dtypes import DTYPES
-from autoresearch.judge.loader import Loaded
 from autoresearch.judge.values import DISTRIBUTIONS, NORMAL
 from autoresearch.kernel import Candidate, Kernel
+from autoresearch.loader import Loaded
 from autoresearch.numpy_arrays import NumpyArrays
 from autoresearch.search.tuner import configurations
 from autoresearch.tasks.quant_formats import AFFINE, GGUF

@@ -18,10 +18,10 @@ from autoresearch.judge import referee
 from autoresearch.judge.baseline import find_baseline
 from autoresearch.judge.contender import Contender
 from autoresearch.judge.lab import Lab
-from autoresearch.judge.loader import Loaded
 from autoresearch.judge.mailbox import Mailbox, create_mailbox
 from autoresearch.judge.timing import Race
 from autoresearch.kernel import Candidate, Kernel
+from autoresearch.loader import Loaded
 from autoresearch.numpy_arrays import NumpyArrays
 from autoresearch.tasks import quant_formats, quant_matmul
 from autoresearch.tasks.quant_formats import AFFINE, GGUF

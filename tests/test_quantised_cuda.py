@@ -14,8 +14,8 @@ import pytest
 from autoresearch import catalogue
 from autoresearch.backends.cuda_triton.backend import ARCHITECTURES, CudaTriton
 from autoresearch.cli import config
-from autoresearch.judge.loader import Loaded
 from autoresearch.kernel import Candidate
+from autoresearch.loader import Loaded
 from autoresearch.search.tuner import configurations
 from autoresearch.tasks.quant_formats import GGUF
 

@@ -13,10 +13,10 @@ from autoresearch.backends.cuda_triton.backend import CudaTriton
 from autoresearch.cli import config
 from autoresearch.export.best import standalone
 from autoresearch.judge import cases, referee
-from autoresearch.judge.loader import Loaded
 from autoresearch.judge.mailbox import Mailbox, create_mailbox, roll_into
 from autoresearch.judge.values import DISTRIBUTIONS
 from autoresearch.kernel import Candidate, Kernel
+from autoresearch.loader import Loaded
 from autoresearch.numpy_arrays import NumpyArrays
 from autoresearch.task import Operand
 from autoresearch.tasks import attention, cross_entropy, swiglu_mlp

@@ -15,11 +15,11 @@ from autoresearch.backend import Backend, Batch, Inputs, LazyBatch, Run
 from autoresearch.errors import Rejection
 from autoresearch.judge import guards, mailbox
 from autoresearch.judge.guards import POISON, CallLedger, Guarded, differences
-from autoresearch.judge.loader import Loaded, with_mutable_inputs
 from autoresearch.judge.mailbox import Deal, Mailbox, roll_into, rolled_parts
 from autoresearch.judge.prepared import Prepared
 from autoresearch.judge.tamper import Seal
 from autoresearch.kernel import Candidate
+from autoresearch.loader import Loaded, with_mutable_inputs
 from autoresearch.task import Array, Scalar, Task
 from autoresearch.trial import Status
 

@@ -5,9 +5,9 @@ import time
 
 from autoresearch.backend import Backend, Device
 from autoresearch.judge import cases
-from autoresearch.judge.loader import Loaded
 from autoresearch.judge.tamper import Seal
 from autoresearch.kernel import Candidate, Kernel
+from autoresearch.loader import Loaded
 from autoresearch.task import Sizes, Task
 from autoresearch.trial import Params, Resources
 

@@ -16,11 +16,11 @@ import psutil
 
 from autoresearch.errors import Rejection
 from autoresearch.judge.lab import Lab
-from autoresearch.judge.loader import Loaded
 from autoresearch.judge.process.child import child_environment
 from autoresearch.judge.process.containment import contain
 from autoresearch.judge.values import NORMAL, SecretValues
 from autoresearch.kernel import Candidate, Kernel
+from autoresearch.loader import Loaded
 from autoresearch.task import Task
 from autoresearch.trial import Status
 

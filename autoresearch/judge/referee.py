@@ -14,10 +14,10 @@ from autoresearch import catalogue
 from autoresearch.backend import Backend, Ceilings, Device
 from autoresearch.judge.comparator import Errors, Target
 from autoresearch.judge.guards import differences
-from autoresearch.judge.loader import Loaded, with_mutable_inputs
 from autoresearch.judge.mailbox import Mailbox, roll_into
 from autoresearch.judge.values import NORMAL, SecretValues
 from autoresearch.kernel import Candidate
+from autoresearch.loader import Loaded, with_mutable_inputs
 from autoresearch.task import CHUNK_ELEMENTS, Array, Operand, Scalar, Task
 
 # Between them, the judge, the baseline and the candidate hold the arrays this many times.

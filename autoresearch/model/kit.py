@@ -1,14 +1,14 @@
 """A set of verified kernels, and which of them serves a call that a model makes."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
 from autoresearch.backend import Device
-from autoresearch.judge.loader import Loaded
 from autoresearch.kernel import Candidate, Kernel
+from autoresearch.loader import Loaded
 from autoresearch.task import Task
 
 
@@ -50,6 +50,8 @@ class Kit:
     sites: Mapping[str, Sequence[Task]]
     """For each phase, all the workloads that the model was found to have."""
     pieces: Mapping[Task, Piece]
+    spared: Collection[tuple[str, Task]] = ()
+    """Where a phase keeps the original, though another has a kernel for that workload."""
 
     def find(self, workload: Task, phase: str | None = None) -> Piece | None:
         """The kernel for a call, which may be of other sizes than any that was searched.
@@ -58,20 +60,23 @@ class Kit:
         """
         phases = [phase] if phase else self.sites
         alike = [
-            site
+            (name, site)
             for name in phases
             for site in self.sites.get(name, ())
             if site.name == workload.name
             and (site.dtype, site.options) == (workload.dtype, workload.options)
         ]
-        nearest = min(alike, key=lambda site: _distance(site, workload), default=None)
-        piece = self.pieces.get(nearest) if nearest else None
+        nearest = min(alike, key=lambda pair: _distance(pair[1], workload), default=None)
+        piece = self._piece(*nearest) if nearest else None
         return piece if piece and piece.serves(workload) else None
 
     def key(self, phase: str) -> tuple[str, ...]:
         """Equal for kits that put the same kernels into this phase."""
-        pieces = (self.pieces.get(site) for site in self.sites.get(phase, ()))
+        pieces = (self._piece(phase, site) for site in self.sites.get(phase, ()))
         return tuple(f"{piece.label} {piece.kernel.hash}" for piece in pieces if piece)
+
+    def _piece(self, phase: str, site: Task) -> Piece | None:
+        return None if (phase, site) in self.spared else self.pieces.get(site)
 
 
 def _distance(one: Task, other: Task) -> float:

@@ -16,9 +16,9 @@ import triton
 from autoresearch.backend import Device, Run
 from autoresearch.errors import Rejection
 from autoresearch.judge.guards import library_work
-from autoresearch.judge.loader import Loaded
 from autoresearch.judge.tamper import Seal
 from autoresearch.kernel import Candidate
+from autoresearch.loader import Loaded
 from autoresearch.task import Task
 from autoresearch.trial import Status
 

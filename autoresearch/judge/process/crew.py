@@ -20,11 +20,11 @@ from autoresearch.backend import Backend
 from autoresearch.errors import Rejection
 from autoresearch.judge.bench import Bench
 from autoresearch.judge.builder import Builder
-from autoresearch.judge.loader import Loaded
 from autoresearch.judge.mailbox import create_mailbox
 from autoresearch.judge.process.child import Child
 from autoresearch.judge.process.serve import Role
 from autoresearch.judge.referee import Referee
+from autoresearch.loader import Loaded
 from autoresearch.task import Task
 from autoresearch.trial import Status
 

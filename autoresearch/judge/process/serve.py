@@ -15,9 +15,9 @@ from typing import Any
 import msgspec
 
 from autoresearch.errors import Rejection, UsageError
-from autoresearch.judge.loader import explain
 from autoresearch.judge.process.channel import Reply, receive, send
 from autoresearch.judge.process.containment import Containment, contain
+from autoresearch.loader import explain
 from autoresearch.trial import Status
 
 _LONGEST_MESSAGE = 3000
