@@ -1,0 +1,1 @@
+"""PyTorch models: finding their operations, putting kernels in, and running them."""

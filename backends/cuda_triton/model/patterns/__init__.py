@@ -1,0 +1,1 @@
+"""Finding what a task computes among the nodes of one of Dynamo's graphs."""
