@@ -217,6 +217,10 @@ class Backend(ABC):
         return Path(str(sys.modules[type(self).__module__].__file__)).parent
 
     @property
+    def runs_models(self) -> bool:
+        return type(self).models is not Backend.models
+
+    @property
     def helpers(self) -> Mapping[str, str]:
         """For each import line of a public helper, the source that `best.py` holds instead."""
         return {}

@@ -52,8 +52,10 @@ class Budget(_Group):
         """Whether the user has left the amount of tuning to us."""
         return self.minutes == AUTO and self.trials is None
 
-    def seconds(self, workloads: int, *, with_model: bool) -> float:
-        usual = workloads * (30 if with_model else 1.5)
+    def seconds(self, workloads: int | None, *, with_model: bool) -> float:
+        """`workloads` is None for a whole model, which searches only as many as it can afford."""
+        each, whole = (30, 30) if with_model else (1.5, 8)
+        usual = whole if workloads is None else workloads * each
         return 60 * (usual if self.minutes == AUTO else self.minutes or math.inf)
 
     @property

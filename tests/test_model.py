@@ -125,7 +125,7 @@ def test_a_weight_is_what_a_step_might_still_save():
             baseline = SimpleNamespace(time_us=time_us, floor_s=floor_us / 1e6)
             population = SimpleNamespace(fastest=leaders.copy)
             standings += [SimpleNamespace(workload=place, baseline=baseline, population=population)]
-            demands[place] = Demand(SimpleNamespace(calls=calls), tokens)
+            demands[place] = Demand(calls, tokens)
         return list(weights(standings, Subject(None, demands)).values())
 
     rows = [(1, 4, 10, 5, 0.5), (1, 1, 100, 40, 2), (1, 1, 10, 10, 1), (512, 1, 9000, 4500, 1)]

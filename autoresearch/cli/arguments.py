@@ -35,6 +35,8 @@ class Arguments:
     json: bool = False
     shape: str | None = None
     """Which of a run's shapes, counted from 1."""
+    model: str | None = None
+    """As it was typed, since it need not be a path."""
     tokens: str | None = None
     plan: bool = False
 
@@ -85,8 +87,10 @@ def to_override(key: str, value: str) -> str:
         value = literal(os.path.abspath(os.path.expanduser(value)))
     elif key.startswith("task.") and value.count("[") > value.count("]") and "," in value:
         raise UsageError(f"{key}={value} lacks its `]`: put a list that has spaces in quotes")
+    elif key == "model.phases" and "," in value and "[" not in value:
+        value = f"[{value}]"
     # Hydra would want to know these keys.
-    free_form = "++" * key.startswith(("llm.extra", "task.shapes"))
+    free_form = "++" * key.startswith(("llm.extra", "task.shapes", "model.inputs"))
     return f"{free_form}{key}={value}"
 
 
@@ -116,6 +120,7 @@ def parse(words: list[str]) -> Arguments:
             if not value:
                 raise UsageError(f"{key}= needs a path")
             parsed.paths[key] = Path(os.path.expanduser(value))
+            parsed.model = value if key == "model" else parsed.model
         elif key.lstrip("+") in ("hydra.mode", "hydra.run.dir", "hydra.sweep.dir"):
             raise UsageError(f"{key} is not used here: give -m to sweep, and run= for the folder")
         elif equals:

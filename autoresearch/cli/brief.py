@@ -6,6 +6,7 @@ from typing import Any
 from autoresearch.cli import answers, config, resume
 from autoresearch.cli.arguments import Arguments
 from autoresearch.cli.display import Display
+from autoresearch.cli.job import workloads_of
 from autoresearch.cli.launch import launch
 from autoresearch.errors import UsageError
 from autoresearch.report import wording
@@ -25,21 +26,25 @@ def brief(arguments: Arguments) -> int:
 
     def job(values: dict[str, Any], overrides: list[str]) -> None:
         settings = config.build(resume.resumed(path, values, overrides))
-        folder, labels = RunFolder(path), [each.label for each in settings.workloads]
+        workloads = workloads_of(settings, path)
+        folder, labels = RunFolder(path), [each.label for each in workloads]
         if (conditions := folder.conditions) is None:
             raise UsageError(f"{path} has no record of its device: go on with {where} once")
         place = 0 if arguments.shape is None else arguments.place(labels)
-        starts = [kernel for _, kernel in folder.starting_kernels]
-        populations = [Population(folder, label, starts) for label in labels]
+        starts = folder.starting_kernels
+        populations = [
+            Population(folder, each.label, [kernel for task, kernel in starts if task == each.name])
+            for each in workloads
+        ]
         shapes = list(map(_shape, labels, populations))
-        workload, population = settings.workloads[place], populations[place]
+        workload, population = workloads[place], populations[place]
         evidence = Evidence(
             settings.backend, workload, settings.search, conditions, population, folder
         )
         leader = _leader(population)
         text = Templates(settings.llm.templates).brief(evidence, leader, where, shapes, place + 1)
         if arguments.json:
-            file = file_names(settings.workloads)[workload]
+            file = file_names(workloads, apart=bool(settings.model))[workload]
             answers.print_json(answers.of_brief(evidence, leader, shapes, text, file))
         else:
             Display().say(text.rstrip())

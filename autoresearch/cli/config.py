@@ -2,26 +2,27 @@
 
 import dataclasses
 import functools
-from collections.abc import Mapping
-from pathlib import Path
+from collections.abc import Callable, Mapping
 from typing import Any, TypeVar, cast
 
 import hydra.utils
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-import autoresearch
-from autoresearch import catalogue
 from autoresearch.backend import Backend
 from autoresearch.cli import shapes
 from autoresearch.cli.arguments import uninterpolated
+from autoresearch.cli.scenario import scenario_of
 from autoresearch.errors import UsageError, unknown
+from autoresearch.model.scenario import Scenario
 from autoresearch.settings import Budget, JudgeSettings, LlmSettings, ModelSettings, SearchSettings
+from autoresearch.shipped import CONF as CONF
 from autoresearch.task import Task
 
 T = TypeVar("T")
 
-CONF = next(Path(root, "conf") for root in autoresearch.__path__ if Path(root, "conf").is_dir())
+FOR_A_MODEL = ("~task", "+model=default")
+"""A whole model's configuration has this group in place of a task."""
 # Keys that the command line reads, and the group's class does not.
 _OWN_KEYS = ("name", "_target_", "default_sizes", "default_dtype", "gguf_dtype")
 
@@ -39,6 +40,8 @@ class Settings:
     judge: JudgeSettings
     llm: LlmSettings
     seed: int
+    model: Scenario | None = None
+    """With a whole model, the workloads are those of its survey, and not given here."""
 
     @property
     def task(self) -> Task:
@@ -61,19 +64,21 @@ def resolved(config: DictConfig) -> dict[str, Any]:
 
 
 def build(values: Mapping[str, Any]) -> Settings:
-    known = ["task", *(field.name for field in dataclasses.fields(Settings)[1:])]
+    whole = "task" not in values and "model" in values
+    known = ["model" if whole else "task", *(f.name for f in dataclasses.fields(Settings)[1:-1])]
     for key in values.keys() - known:
         raise unknown("key", key, known)
     if type(values["seed"]) is not int:
         raise UsageError(f"seed={values['seed']} must be a whole number")
     return Settings(
-        workloads=_workloads(values["task"]),
+        workloads=() if whole else _workloads(values["task"]),
         backend=targeted("backend", values["backend"]),
         budget=typed("budget", values["budget"], Budget),
         search=typed("search", values["search"], SearchSettings),
         judge=typed("judge", values["judge"], JudgeSettings),
         llm=typed("llm", values["llm"], LlmSettings),
         seed=values["seed"],
+        model=scenario_of(values["model"]) if whole else None,
     )
 
 
@@ -135,15 +140,15 @@ def backends() -> dict[str, Backend]:
     return {name: targeted("backend", resolved(o)) for name, o in choices("backend").items()}
 
 
-def with_backend(overrides: list[str], task: str | None = None) -> list[str]:
+def with_backend(overrides: list[str], suits: Callable[[Backend], bool] = bool) -> list[str]:
     """Where the overrides name no backend, adds the best that this machine has.
 
-    Given a `task`, it is the best that has that task, even if it can only check kernels here.
+    It is the best that `suits`, even if that one can only check kernels here.
     """
     if any(override.startswith("backend=") for override in overrides):
         return overrides
     ranked = sorted(backends().items(), key=lambda item: item[1].priority, reverse=True)
-    able = [(name, each) for name, each in ranked if task in (None, *catalogue.tasks(each))]
+    able = [(name, each) for name, each in ranked if suits(each)] or ranked
     chosen = next((name for name, backend in able if backend.is_present()), able[0][0])
     return [f"backend={chosen}", *overrides]
 

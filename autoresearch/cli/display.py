@@ -15,7 +15,6 @@ from rich.text import Text
 
 from autoresearch.backend import Ceilings, Device
 from autoresearch.judge.baseline import Baseline
-from autoresearch.model.inventory import Inventory
 from autoresearch.report import model, wording
 from autoresearch.rewrite import Cost, Rewrite
 from autoresearch.search.progress import Observer, Standing
@@ -64,12 +63,15 @@ class Display(Observer):
     def field(self, label: str, text: str) -> None:
         self.say(f"  {label:<10} {text}")
 
-    def plan(self, inventory: Inventory) -> None:
-        self.say(model.heading(inventory))
-        for table in model.plan(inventory):
+    def plan(self, heading: str, tables: Sequence[model.Table]) -> None:
+        self.say(heading)
+        self.tables(tables)
+        self.say("")
+
+    def tables(self, tables: Sequence[model.Table]) -> None:
+        for table in tables:
             self.say(f"\n{table.title}", "bold")
             self.say("\n".join(table.lines))
-        self.say("")
 
     def started(self, device: Device) -> None:
         self.say(device.name, "bold")

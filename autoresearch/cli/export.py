@@ -33,7 +33,7 @@ class _Workload:
 
 
 @dataclass(frozen=True)
-class _Summary(_Workload):
+class _Summary:
     backend: str
     workloads: list[_Workload] = field(default_factory=list)
 
@@ -85,7 +85,7 @@ def _winners(path: Path, name: str, backend: str, say: Say) -> Iterator[Winner]:
         )
     trials = {trial.number: trial for trial in folder.trials.records}
     found = {verdict.trial: verdict.findings for verdict in folder.verdicts.records}
-    for entry in summary.workloads or [summary]:
+    for entry in summary.workloads or [read_json(path / "summary.json", _Workload)]:
         if entry.task not in config.choices("task"):
             say(f"{path}: left out: {entry.task} is not one of the shipped tasks")
             continue

@@ -5,6 +5,7 @@ import functools
 import secrets
 import shlex
 import time
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -13,36 +14,70 @@ from autoresearch.cli.arguments import Arguments
 from autoresearch.cli.display import Display
 from autoresearch.cli.kernel_file import screened_kernel
 from autoresearch.errors import Rejection, UsageError
-from autoresearch.model.demand import Subject, demands
-from autoresearch.model.inventory import Inventory
+from autoresearch.judge import host
+from autoresearch.model.demand import Subject
+from autoresearch.model.inventory import Inventory, Survey
+from autoresearch.model.scenario import Scenario
 from autoresearch.model.survey import found_again
-from autoresearch.report import model, wording
+from autoresearch.proof.prove import prove
+from autoresearch.report import model, whole_model, wording
 from autoresearch.report.publish import publish
 from autoresearch.research.replay import Replay
 from autoresearch.research.researcher import Researcher
 from autoresearch.search.loop import Author, Search
 from autoresearch.search.session import Plan, Result
-from autoresearch.store.folder import RunFolder, holds_run, open_run, stored_inventory
+from autoresearch.store.folder import (
+    RunFolder,
+    holds_run,
+    open_run,
+    stored_inventory,
+    stored_survey,
+)
+from autoresearch.task import Task
+
+_TRUST = "model.trust_remote_code"
 
 
 def new_folder(name: str) -> Path:
     return Path("runs", f"{name}-{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}")
 
 
-def has_winners(result: Result) -> bool:
+def succeeded(result: Result) -> bool:
+    if result.subject and result.subject.whole:
+        return bool(result.champions and result.proof and result.proof.verdict != "wrong")
     return all(result.delivery(standing).held(standing) for standing in result.standings)
+
+
+def workloads_of(settings: config.Settings, path: Path) -> tuple[Task, ...]:
+    """Of a run that exists."""
+    subject = _subject(settings, {"run": path}, None) if settings.model else None
+    return tuple(subject.demands) if subject else settings.workloads
+
+
+def _subject(
+    settings: config.Settings, paths: Mapping[str, Path], found: Inventory | Survey | None
+) -> Subject | None:
+    run = paths.get("run")
+    if settings.model:
+        if not isinstance(survey := found or (run and stored_survey(run)), Survey):
+            raise UsageError(f"{run} has lost its survey.json: restore it, or give a new run=")
+        return Subject.of_survey(survey, settings.model)
+    warnings: list[str] = []
+    if run and (known := stored_inventory(run)):
+        found, warnings = found_again(known, paths.get("model"))
+    if isinstance(found, Inventory):
+        return Subject.of_file(found, settings.workloads, warnings)
+    return None
 
 
 def plan_for(
     values: dict[str, Any],
     settings: config.Settings,
     arguments: Arguments,
-    inventory: Inventory | None = None,
+    inventory: Inventory | Survey | None = None,
 ) -> Plan:
     """`inventory` is for a new run of a model. An old one has its own."""
-    start, warnings = None, list[str]()
-    if "run" in arguments.paths and (known := stored_inventory(arguments.paths["run"])):
-        inventory, warnings = found_again(known, arguments.paths.get("model"))
+    start, subject = None, _subject(settings, arguments.paths, inventory)
     try:
         if file := arguments.paths.get("start"):
             named = arguments.has("backend")
@@ -51,14 +86,14 @@ def plan_for(
         raise UsageError(str(failure)) from None
     return Plan(
         settings.backend,
-        settings.workloads,
+        tuple(subject.demands) if subject and subject.whole else settings.workloads,
         settings.budget,
         settings.search,
         settings.judge,
         settings.seed,
         resume.to_store(values, settings),
         start,
-        Subject(inventory, demands(inventory, settings.workloads), warnings) if inventory else None,
+        subject,
     )
 
 
@@ -67,11 +102,16 @@ def run_job(
     overrides: list[str],
     path: Path,
     arguments: Arguments,
-    inventory: Inventory | None = None,
+    inventory: Inventory | Survey | None = None,
+    spent_s: float = 0.0,
 ) -> Result:
     values = resume.resumed(path, values, overrides)
     settings = config.build(values)
     plan, models = plan_for(values, settings, arguments, inventory), settings.models
+    plan = dataclasses.replace(plan, spent_s=spent_s)
+    if settings.model and settings.model.trust_remote_code and not arguments.has(_TRUST):
+        # The folder may have come from someone else.
+        raise UsageError(f"{path} runs the model's own code: to allow that, add {_TRUST}=true")
     if (trials := settings.budget.trials) and trials < (count := len(settings.workloads)):
         raise UsageError(f"budget.trials={trials} is for all {count} shapes: give at least {count}")
     author: Author | None = None
@@ -81,11 +121,14 @@ def run_job(
             author = Replay(original)
             starts = tuple(kernel for _, kernel in original.starting_kernels)
             plan = dataclasses.replace(plan, start=plan.start or starts)
-        with open_run(path) as folder, Display(settings.workloads) as display:
+        with open_run(path) as folder, Display(plan.workloads) as display:
             if models and author is None:
                 display.doing("loading litellm")
                 author = Researcher(settings.llm, models, settings.budget, folder)
-            result = Search(plan, folder, display, functools.partial(publish, folder), author).run()
+            search = Search(plan, folder, display, functools.partial(publish, folder), author)
+            result = search.run()
+            if settings.model and result.champions:
+                result = _proved(result, settings.model, search.seconds_for_proof, folder, display)
     except Rejection as failure:
         raise UsageError(str(failure)) from None
     except KeyboardInterrupt:
@@ -95,8 +138,40 @@ def run_job(
             state = "" if any(path.glob("best*.py")) else " before a winner's file was written"
             Display().say(f"\nStopped{state}. To go on: {again} {where}")
         raise
-    _conclude(display, result, path)
+    (_conclude_model if plan.whole else _conclude)(display, result, path)
     return result
+
+
+def _proved(
+    result: Result, scenario: Scenario, seconds: float, folder: RunFolder, display: Display
+) -> Result:
+    assert result.subject is not None
+    assert result.subject.whole is not None
+    display.say(f"\nProving the model with {len(result.champions)} kernels", "bold")
+    for champion in result.champions.values():
+        folder.keep_source(champion.exported.source)
+    survey, champions = result.subject.whole, result.champions
+    with host.awake():
+        proof = prove(result.backend, result.device, scenario, survey, champions, seconds, display)
+    folder.keep_proof(proof)
+    result = dataclasses.replace(
+        result,
+        proof=proof,
+        warnings=result.warnings + proof.warnings,
+        elapsed_s=result.elapsed_s + proof.elapsed_s,
+    )
+    publish(folder, result, with_report=True)
+    return result
+
+
+def _conclude_model(display: Display, result: Result, path: Path) -> None:
+    lines = whole_model.details(result.proof) if result.proof else []
+    if result.proof:
+        display.tables(whole_model.outcome(result.proof))
+    if succeeded(result):
+        lines.append(("use", f"model = autoresearch.apply(model, {str(path)!r})"))
+    lines += _closing_lines(result, path)
+    display.conclusion(f"The model on {result.device.name}", whole_model.verdict(result), lines)
 
 
 def _conclude(display: Display, result: Result, path: Path) -> None:
@@ -111,11 +186,14 @@ def _conclude(display: Display, result: Result, path: Path) -> None:
     else:
         title, (verdict, lines) = first.workload.label, wording.outcome(first)
         lines += model.usage(first, result.subject)
-    if subject := result.subject:
+    if (subject := result.subject) and isinstance(subject.inventory, Inventory):
         lines += [(total.label, total.text) for total in model.totals(result, subject)]
         lines.append(("covered", model.coverage(subject.inventory)))
     lines += [("file", str(path / each.name)) for each in result.deliveries if each.kernel]
-    if result.usage.requests:
-        lines.append(("models", wording.usage(result.usage)))
-    lines.append(("report", str(path / "report.html")))
+    lines += _closing_lines(result, path)
     display.conclusion(f"{title} on {result.device.name}", verdict, lines)
+
+
+def _closing_lines(result: Result, path: Path) -> list[tuple[str, str]]:
+    used = [("models", wording.usage(result.usage))] if result.usage.requests else []
+    return [*used, ("report", str(path / "report.html"))]

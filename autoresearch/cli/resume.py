@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import os
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,7 @@ import yaml
 from autoresearch.cli import config, shapes
 from autoresearch.cli.arguments import Arguments, key_of, to_override
 from autoresearch.errors import UsageError
+from autoresearch.model.scenario import Scenario
 from autoresearch.settings import OF_A_MODEL, OF_A_SERVER
 from autoresearch.store.folder import CONFIG, holds_run
 
@@ -17,14 +19,20 @@ CHANGEABLE = ("budget", "llm", "search")
 _CHOSEN = ("task", "backend")
 
 
+def _chosen(values: dict[str, Any]) -> tuple[str, ...]:
+    """A whole model has no task of its own."""
+    return _CHOSEN[1:] if "model" in values else _CHOSEN
+
+
 def to_store(values: dict[str, Any], settings: config.Settings) -> str:
     """Classes are left out, so that they can move between releases."""
     stored = copy.deepcopy(values)
-    for group in _CHOSEN:
+    for group in _chosen(values):
         fields = dataclasses.asdict(getattr(settings, group))
         stored[group] = {"name": values[group]["name"]} | fields
-    listed = (*settings.task.size_names, shapes.SHAPES) if shapes.is_list(values["task"]) else ()
-    stored["task"] |= {key: values["task"][key] for key in listed if key in values["task"]}
+    if shapes.is_list(values.get("task", {})):
+        listed = (*settings.task.size_names, shapes.SHAPES)
+        stored["task"] |= {key: values["task"][key] for key in listed if key in values["task"]}
     return yaml.safe_dump(stored, sort_keys=False, allow_unicode=True)
 
 
@@ -34,7 +42,7 @@ def stored_config(folder: Path) -> dict[str, Any] | None:
         return None
     try:
         stored: dict[str, Any] = yaml.safe_load(path.read_bytes())
-        for group in _CHOSEN:
+        for group in _chosen(stored):
             stored[group]["name"] = str(stored[group]["name"])
     except (yaml.YAMLError, OSError, TypeError, KeyError) as error:
         raise UsageError(f"{path} cannot be read ({error}): mend it, or give a new run=") from None
@@ -47,8 +55,11 @@ def with_stored_choices(folder: Path | None, arguments: Arguments) -> list[str]:
     if folder and (stored := stored_config(folder)):
         if arguments.shows_config:
             raise UsageError(f"a run keeps its own configuration: read {folder / CONFIG}")
-        missing = [group for group in _CHOSEN if not arguments.has(group)]
+        if "model" in stored and any(key_of(o).startswith("task") for o in overrides):
+            raise UsageError(f"{folder} is a run of a whole model, not of a task: give a new run=")
+        missing = [group for group in _chosen(stored) if not arguments.has(group)]
         overrides[:0] = [f"{group}={stored[group]['name']}" for group in missing]
+        overrides[:0] = config.FOR_A_MODEL if "model" in stored else ()
     elif not arguments.has("task"):
         where = f"{folder} holds no run to go on with, so " if folder else ""
         raise UsageError(f"{where}name a task: task={'|'.join(config.choices('task'))}")
@@ -59,6 +70,8 @@ def of_replay(original: Path, arguments: Arguments) -> list[str]:
     """Overrides that give a replay its original's task and backend, unless it names its own."""
     if (stored := stored_config(original)) is None:
         raise UsageError(f"replay={original} holds no run")
+    if "model" in stored:
+        raise UsageError(f"replay={original} is a run of a whole model, which cannot be replayed")
     for override in arguments.overrides:
         if (group := key_of(override)) in _CHOSEN:
             _require_same_choice(original, stored, group, override.partition("=")[2])
@@ -87,22 +100,37 @@ def _changed(stored: dict[str, Any], key: str, given: dict[str, Any]) -> dict[st
     return stored | {name: given.get(name) for name in forgotten} | {key: new}
 
 
+def _source(folder: Path, stored: dict[str, Any], given: dict[str, Any]) -> str:
+    """A model may have moved, but not be changed for another."""
+    old = str(stored.get("source"))
+    new: str = given.get("source", old)
+    file, _ = Scenario(old).factory or (old, "")
+    if new != old and (os.path.exists(file) or not os.path.isabs(file)):
+        raise UsageError(f"{folder} is a run of model={old}: give a new run=")
+    return new
+
+
 def resumed(folder: Path, composed: dict[str, Any], overrides: list[str]) -> dict[str, Any]:
     """The configuration to run with: the stored one, if any, changed as the overrides allow."""
     if (stored := stored_config(folder)) is None:
         return composed
-    for group in _CHOSEN:
+    if ("model" in stored) != ("model" in composed):
+        raise UsageError(f"{folder} holds another kind of run: give a new run=")
+    for group in _chosen(stored):
         _require_same_choice(folder, stored, group, composed[group]["name"])
     # Keys that a later release has added keep their defaults.
     values = composed | stored
     for group, keys in stored.items():
         if isinstance(keys, dict) and isinstance(composed.get(group), dict):
             values[group] = composed[group] | keys
-    values["task"][shapes.SHAPES] = stored["task"].get(shapes.SHAPES)
+    if "model" in stored:
+        values["model"]["source"] = _source(folder, stored["model"], composed["model"])
+    else:
+        values["task"][shapes.SHAPES] = stored["task"].get(shapes.SHAPES)
     unchanged, before = dict(values), config.build(values)
     for override in overrides:
         group, key, *_ = f"{key_of(override).lstrip('~')}.".split(".")
-        if group not in composed or (group in _CHOSEN and not key):
+        if group not in composed or (group in (*_CHOSEN, "model") and not key):
             continue
         values[group] = _changed(values[group], key, composed[group]) if key else composed[group]
         if group in CHANGEABLE:

@@ -3,8 +3,8 @@
 from typing import Any
 
 from autoresearch.cli import resume
-from autoresearch.cli.arguments import Arguments
-from autoresearch.cli.job import has_winners, new_folder, run_job
+from autoresearch.cli.arguments import Arguments, key_of
+from autoresearch.cli.job import new_folder, run_job, succeeded
 from autoresearch.cli.launch import launch
 from autoresearch.cli.sweep import sweep
 from autoresearch.errors import UsageError
@@ -15,6 +15,9 @@ def search(arguments: Arguments) -> int:
     resuming = folder and resume.stored_config(folder)
     if resuming and arguments.sweep:
         raise UsageError(f"{folder} is a single run, not a sweep: leave out -m")
+    if not (resuming and "model" in resuming):
+        for key in (key_of(each) for each in arguments.overrides if each.startswith("model.")):
+            raise UsageError(f"{key} belongs to model, as in: model model=ORG/NAME {key}=...")
     if (original := arguments.paths.get("replay")) and not resuming:
         arguments.overrides[:0] = resume.of_replay(original, arguments)
     overrides = resume.with_stored_choices(folder, arguments)
@@ -24,7 +27,7 @@ def search(arguments: Arguments) -> int:
 
     def job(values: dict[str, Any], own: list[str]) -> None:
         result = run_job(values, own, folder or new_folder(values["task"]["name"]), arguments)
-        found.append(has_winners(result))
+        found.append(succeeded(result))
 
     launch(job, arguments.flags, overrides)
     return 0 if all(found) else 1

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import shlex
 from pathlib import Path
 from typing import Any
 
@@ -54,7 +55,8 @@ def submit(arguments: Arguments) -> int:
             evidence = Evidence(
                 plan.backend, workload, plan.search, session.conditions, population, folder
             )
-        answer = answers.of_submission(evidence, receipt, file_names(plan.workloads)[workload])
+        best_file = file_names(plan.workloads, apart=plan.whole)[workload]
+        answer = answers.of_submission(evidence, receipt, best_file)
         correct.append(answer["status"] is Status.OK)
         if arguments.json:
             answers.print_json(answer)
@@ -67,6 +69,9 @@ def submit(arguments: Arguments) -> int:
         if best := evidence.state(None)["best"]:
             display.say(f"\nThe best so far is {best['name']}, in {answer['best']['file']}")
             display.say(f"Against the baseline: {best['verdict']}", "bold")
+        if plan.whole and answer["decision"] == "kept":
+            where = shlex.quote(f"run={path}")
+            display.say(f"To prove the model with it: python -m autoresearch model {where}")
 
     launch(job, arguments.flags, resume.with_stored_choices(path, arguments))
     return 0 if all(correct) else 1

@@ -9,7 +9,7 @@ from typing import Any
 from autoresearch.cli import resume
 from autoresearch.cli.arguments import Arguments, key_of, literal
 from autoresearch.cli.display import Display
-from autoresearch.cli.job import has_winners, run_job
+from autoresearch.cli.job import run_job, succeeded
 from autoresearch.cli.launch import is_sweep, launch
 from autoresearch.errors import UsageError
 from autoresearch.report import wording
@@ -38,7 +38,7 @@ def sweep(arguments: Arguments, overrides: list[str], folder: Path) -> int:
             traceback.print_exc()
             text = f"error: {error!r}"
         lines.append(f"{name}: {text}")
-        if result is None or not has_winners(result):
+        if result is None or not succeeded(result):
             failures.append(name)
             return None
         return wording.mean_speedup(result.standings)

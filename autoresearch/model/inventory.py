@@ -4,9 +4,11 @@ import dataclasses
 import os
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Self
 
+from autoresearch import shipped
 from autoresearch.task import Option, Sizes, Task
 
 
@@ -133,6 +135,10 @@ class Site:
         values = workload.sizes | workload.options | {"dtype": workload.dtype}
         return cls(workload.name, values, calls, time_us, names)
 
+    @cached_property
+    def workload(self) -> Task:
+        return shipped.workload(self.task, self.values)
+
 
 @dataclass(frozen=True)
 class Rest:
@@ -153,6 +159,10 @@ class Phase:
     """With the sites, all of a step's time on the device."""
     peak_bytes: int | None = None
 
+    @property
+    def time_us(self) -> float:
+        return sum(s.time_us for s in self.sites) + sum(each.time_us for each in self.rest)
+
 
 @dataclass(frozen=True)
 class Survey:
@@ -164,3 +174,13 @@ class Survey:
     """False if the times are estimates."""
     phases: list[Phase]
     warnings: list[str] = dataclasses.field(default_factory=list)
+
+    def narrowed(self, excuse: Callable[[Site], str | None]) -> Self:
+        """With the sites that have an excuse among the rest."""
+        phases = []
+        for phase in self.phases:
+            reasons = [(site, excuse(site)) for site in phase.sites]
+            sites = [site for site, reason in reasons if not reason]
+            more = [Rest(reason, site.calls, site.time_us) for site, reason in reasons if reason]
+            phases.append(dataclasses.replace(phase, sites=sites, rest=phase.rest + more))
+        return dataclasses.replace(self, phases=phases)

@@ -40,6 +40,10 @@ class Scenario:
     def cache_tokens(self) -> int:
         return self.cache or self.prompt + self.generate
 
+    def steps(self, phase: str) -> int:
+        """In one request."""
+        return self.generate if phase == DECODE else 1
+
     @property
     def factory(self) -> tuple[str, str] | None:
         """The file and the function's name, if the source is one."""

@@ -1,4 +1,4 @@
-"""From a model to its inventory. A new kind of model gets its reader here."""
+"""From a GGUF file to its inventory. A model that can be run is surveyed by its backend."""
 
 import dataclasses
 import os
@@ -8,18 +8,18 @@ from autoresearch.errors import UsageError
 from autoresearch.model import gguf_file, gguf_products
 from autoresearch.model.inventory import Inventory
 
-_ONLY = "GGUF files are the only models that can be tuned so far"
-
 
 def survey(source: Path, tokens: list[int]) -> Inventory:
     if os.path.isdir(source):
         inside = min(source.glob("*.gguf"), default=source / "FILE.gguf")
-        raise UsageError(f"{source} is a folder, and {_ONLY}: give one, such as model={inside}")
+        raise UsageError(f"{source} is a folder of GGUF files: give one, such as model={inside}")
     if not os.path.isfile(source):
-        hint = "check the path" if source.suffix == ".gguf" else f"{_ONLY}; give model=FILE.gguf"
-        raise UsageError(f"there is no file {source}: {hint}")
+        raise UsageError(f"there is no file {source}: check the path")
     if not gguf_file.is_gguf(source):
-        raise UsageError(f"{source} is not a GGUF file{gguf_file.likely_cause(source)}: {_ONLY}")
+        raise UsageError(
+            f"{source} is not a GGUF file{gguf_file.likely_cause(source)}: give one, or a hub "
+            "name, a folder with a config.json, or FILE.py:FUNCTION"
+        )
     return gguf_products.inventory(gguf_file.read(source), tokens)
 
 

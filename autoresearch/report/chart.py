@@ -25,7 +25,10 @@ def progress_chart(standings: Sequence[Standing], verdicts: Sequence[Verdict]) -
 def _draw(axes: Axes, standing: Standing, verdicts: Sequence[Verdict]) -> None:
     axes.set_title(standing.workload.label)
     if (baseline := standing.baseline) is None:
-        axes.text(0.5, 0.5, "No device: nothing was timed", ha="center")
+        why = (
+            "Not timed by the last command" if standing.ceilings else "No device: nothing was timed"
+        )
+        axes.text(0.5, 0.5, why, ha="center")
         axes.set_axis_off()
         return
     own = {trial.number for trial in standing.trials}

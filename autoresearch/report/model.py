@@ -1,4 +1,4 @@
-"""What a run says of its model: the plan, and the time of a step's products."""
+"""What a run says of its GGUF file: the plan, and the time of a step's products."""
 
 import re
 from collections.abc import Iterable, Sequence
@@ -23,7 +23,7 @@ _SCOPE = (
 class Table:
     title: str
     columns: tuple[str, ...]
-    rows: list[tuple[str, ...]]
+    rows: Sequence[tuple[str, ...]]
 
     @property
     def lines(self) -> list[str]:
@@ -81,12 +81,12 @@ def plan(inventory: Inventory) -> list[Table]:
             _share(operation.bytes, inventory),
             str(operation.calls),
             " ".join(f"{key}={value}" for key, value in operation.settings.items()),
-            _patterns(stored.label for stored in operation.weights),
+            patterns(stored.label for stored in operation.weights),
         )
         for operation in inventory.operations
     ]
     omitted: list[tuple[str, ...]] = [
-        (_share(each.bytes, inventory), str(len(each.names)), each.reason, _patterns(each.names))
+        (_share(each.bytes, inventory), str(len(each.names)), each.reason, patterns(each.names))
         for each in inventory.omissions
     ]
     title = f"Covered, at tokens={','.join(map(str, inventory.tokens))}: {coverage(inventory)}"
@@ -98,14 +98,17 @@ def plan(inventory: Inventory) -> list[Table]:
 
 
 def totals(result: Result, subject: Subject) -> list[Total]:
-    return [_total(tokens, result, subject) for tokens in subject.inventory.tokens]
+    counts = sorted({demand.tokens for demand in subject.demands.values()})
+    return [_total(tokens, result, subject) for tokens in counts]
 
 
 def usage(standing: Standing, subject: Subject | None) -> list[tuple[str, str]]:
     """Lines to go under a workload's verdict."""
     if subject is None:
         return []
-    calls = subject.demands[standing.workload].operation.calls
+    calls = subject.demands[standing.workload].calls
+    if subject.whole:
+        return [("model", f"{calls} call{'s' * (calls != 1)} a request")]
     text = f"{calls} call{'s' * (calls != 1)} a step"
     if standing.champion and (names := standing.champion.findings.stored):
         part = "" if standing.baseline else "part of "
@@ -115,18 +118,18 @@ def usage(standing: Standing, subject: Subject | None) -> list[tuple[str, str]]:
     return [("model", text)]
 
 
-def section(result: Result, subject: Subject) -> dict[str, Any]:
+def section(result: Result, subject: Subject, inventory: Inventory) -> dict[str, Any]:
     """For the report's template."""
     return {
-        "heading": printable(heading(subject.inventory)),
-        "totals": totals(result, subject),
-        "scope": _SCOPE,
-        "tables": plan(subject.inventory),
+        "heading": printable(heading(inventory)),
+        "verdicts": [f"{total.label}: {total.text}" for total in totals(result, subject)],
+        "notes": [_SCOPE],
+        "tables": plan(inventory),
     }
 
 
-def summary(result: Result, subject: Subject) -> dict[str, Any]:
-    inventory, demands = subject.inventory, subject.demands
+def summary(result: Result, subject: Subject, inventory: Inventory) -> dict[str, Any]:
+    demands = subject.demands
     return {
         "source": inventory.source,
         "bytes": inventory.bytes,
@@ -135,8 +138,8 @@ def summary(result: Result, subject: Subject) -> dict[str, Any]:
             {
                 "workload": standing.workload.label,
                 "tokens": demands[standing.workload].tokens,
-                "calls": demands[standing.workload].operation.calls,
-                "bytes": demands[standing.workload].operation.bytes,
+                "calls": demands[standing.workload].calls,
+                "bytes": sum(each.bytes for each in demands[standing.workload].weights),
                 "checked_on": standing.champion.findings.stored if standing.champion else [],
             }
             for standing in result.standings
@@ -160,7 +163,7 @@ def _total(tokens: int, result: Result, subject: Subject) -> Total:
             ends = (gain.ratio, gain.low, gain.high)
             times[1:] = [measured.time_us * gain.ratio / end for end in ends]
             faster += 1
-        rows.append([subject.demands[standing.workload].operation.calls * time for time in times])
+        rows.append([subject.demands[standing.workload].calls * time for time in times])
         names[measured.baseline if measured else standing.baseline.name] = None
     before, *after = map(sum, zip(*rows, strict=True))
     speedups = (before / time for time in after)
@@ -168,12 +171,15 @@ def _total(tokens: int, result: Result, subject: Subject) -> Total:
 
 
 def _share(part: int, inventory: Inventory) -> str:
-    share = part / max(inventory.bytes, 1)
+    return percent(part / max(inventory.bytes, 1))
+
+
+def percent(share: float) -> str:
     return "<0.1%" if 0 < share < 0.0005 else f"{share:.1%}"
 
 
-def _patterns(names: Iterable[str]) -> str:
+def patterns(names: Iterable[str]) -> str:
     """With the layers' numbers left out."""
-    found = list(dict.fromkeys(re.sub(r"\.\d+\.", ".*.", name) for name in names))
+    found = list(dict.fromkeys(re.sub(r"\.\d+(?=\.|$)", ".*", name) for name in names))
     more = f" and {len(found) - _NAMES_SHOWN} more" * (len(found) > _NAMES_SHOWN)
     return ", ".join(found[:_NAMES_SHOWN]) + more

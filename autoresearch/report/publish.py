@@ -3,11 +3,13 @@
 import base64
 import json
 from pathlib import Path
+from typing import Any
 
 import jinja2
 
 from autoresearch.export.best import file_text
-from autoresearch.report import model, table, wording
+from autoresearch.model.inventory import Survey
+from autoresearch.report import model, table, whole_model, wording
 from autoresearch.report.summary import summarise
 from autoresearch.search.delivery import Delivery
 from autoresearch.search.session import Result
@@ -44,15 +46,26 @@ def _header(delivery: Delivery, device: str) -> list[str]:
     return header
 
 
+def _model_section(result: Result) -> dict[str, Any] | None:
+    if (subject := result.subject) is None:
+        return None
+    if isinstance(subject.inventory, Survey):
+        return whole_model.section(result, subject.inventory)
+    return model.section(result, subject, subject.inventory)
+
+
 def _write_report(folder: RunFolder, result: Result) -> None:
     from autoresearch.report.chart import progress_chart  # Matplotlib is slow to import.
 
     rows = table.rows(folder.trials.records, folder.verdicts.records)
-    chart = progress_chart(result.standings, folder.verdicts.records)
+    standings = result.standings
+    if result.subject and result.subject.whole:
+        standings = [standing for standing in standings if standing.trials] or standings[:1]
+    chart = progress_chart(standings, folder.verdicts.records)
     folder.write("results.tsv", table.tsv(rows).encode())
     folder.write("progress.png", chart)
     outcomes = []
-    for standing in result.standings:
+    for standing in standings:
         verdict, lines = wording.outcome(standing)
         lines += wording.route(standing, result.delivery(standing))
         lines += model.usage(standing, result.subject)
@@ -64,9 +77,9 @@ def _write_report(folder: RunFolder, result: Result) -> None:
     page = jinja2.Template(source, autoescape=True, undefined=jinja2.StrictUndefined).render(
         device=result.device,
         warnings=result.warnings,
-        model=result.subject and model.section(result, result.subject),
+        model=_model_section(result),
         outcomes=outcomes,
-        overall=len(outcomes) > 1 and wording.overall(result.standings),
+        overall=len(outcomes) > 1 and wording.overall(standings),
         chart=base64.b64encode(chart).decode(),
         columns=table.COLUMNS,
         rows=rows,

@@ -4,7 +4,8 @@ import dataclasses
 from typing import Any
 
 from autoresearch import __version__
-from autoresearch.report import model
+from autoresearch.model.inventory import Inventory, Survey
+from autoresearch.report import model, whole_model
 from autoresearch.search.delivery import Delivery
 from autoresearch.search.progress import Standing
 from autoresearch.search.session import Result
@@ -15,14 +16,19 @@ _FIGURES = ("time_us", "speedup", "speedup_low", "speedup_high")
 
 
 def summarise(result: Result) -> dict[str, Any]:
-    """The top level describes the first workload, and counts the trials of all."""
+    """The top level describes the first workload, or a whole model, and counts all trials."""
     workloads = [_workload(standing, result.delivery(standing)) for standing in result.standings]
-    used = result.usage
+    used, subject = result.usage, result.subject
+    top = workloads[0]
+    if subject and isinstance(subject.inventory, Survey):
+        top = whole_model.summary(result, subject.inventory)
+    elif subject and isinstance(subject.inventory, Inventory):
+        top = top | {"model": model.summary(result, subject, subject.inventory)}
     summary = {
         "format": FORMAT,
         "backend": result.backend.name,
         "device": result.device.name,
-        **workloads[0],
+        **top,
         "trials": sum(workload["trials"] for workload in workloads),
         "elapsed_s": result.elapsed_s,
         "llm": {
@@ -34,9 +40,7 @@ def summarise(result: Result) -> dict[str, Any]:
         "warnings": result.warnings,
         "versions": {"autoresearch": __version__, **result.device.versions},
     }
-    if result.subject:
-        return summary | {"model": model.summary(result, result.subject), "workloads": workloads}
-    return summary | {"workloads": workloads} if len(workloads) > 1 else summary
+    return summary | {"workloads": workloads} if subject or len(workloads) > 1 else summary
 
 
 def _figures(time_us: float, speedup: Speedup) -> dict[str, Any]:

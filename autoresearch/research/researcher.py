@@ -72,7 +72,7 @@ class Researcher(Author):
                 if request.number not in adopted:
                     self._adopt(request, self._folder.requests.reply(request))
         self._chance = random.Random(f"{session.plan.seed} {self._number}")
-        for study in session.studies:  # The last failure may not have had its repair.
+        for study in session.weights:  # The last failure may not have had its repair.
             climbing = [member.rewrite for member in study.ladder.climbing]
             for rewrite in study.population.rewrites[-1:]:
                 if rewrite not in (*climbing, *study.settled):
@@ -92,7 +92,7 @@ class Researcher(Author):
             while study.settled:
                 self._repair_if_failed(study, study.settled.popleft())
         for _ in range(len(self._lines) * self._settings.concurrency):
-            climbing = sum(len(study.ladder.climbing) for study in self._studies.values())
+            climbing = sum(len(s.ladder.climbing) for s in self._studies.values() if s.is_open)
             if not self.writing or climbing + len(self._in_flight) >= self._settings.concurrency:
                 break
             if self._lines[0].ready:
@@ -166,7 +166,7 @@ class Researcher(Author):
         waiting = collections.Counter(step.workload for step in steps)
         weights = self._session.weights
         label, study = min(
-            self._studies.items(),
+            (pair for pair in self._studies.items() if pair[1] in weights),
             key=lambda s: (1 + len(s[1].population.rewrites) + waiting[s[0]]) / weights[s[1]],
         )
         parents = study.population.parents(self._chance, asked)

@@ -6,20 +6,32 @@ import time
 from autoresearch.settings import Budget
 from autoresearch.store.folder import RunFolder
 
+# What a whole model's search leaves for the proof, which compiles the model several times.
+_PROOF_SHARE, _MOST_PROOF_S = 0.35, 600.0
+
 
 class Meter:
     def __init__(
-        self, budget: Budget, folder: RunFolder, workloads: int, *, with_model: bool
+        self,
+        budget: Budget,
+        folder: RunFolder,
+        workloads: int | None,
+        *,
+        with_model: bool,
+        spent_s: float = 0.0,
     ) -> None:
+        """`workloads` is None for a whole model. `spent_s` went on it before its first trial."""
         self.ends_at_plateau = budget.is_default and not with_model
         self._seconds = budget.seconds(workloads, with_model=with_model)
+        self._proof_s = 0 if workloads else min(_PROOF_SHARE * self._seconds, _MOST_PROOF_S)
+        self._seconds -= self._proof_s
         self._most_trials = budget.trials or math.inf
         self._trials = folder.trials.records
         # The closing verdict of a run is left out, so that opening it again costs no budget.
         earlier = [record.elapsed_s for record in self._trials[-1:]]
         earlier += [record.elapsed_s for record in folder.rewrites.records[-1:]]
         earlier += [record.elapsed_s for record in folder.requests]
-        self._origin = time.monotonic() - max(earlier, default=0.0)
+        self._origin = time.monotonic() - max(earlier, default=spent_s)
 
     @property
     def elapsed_s(self) -> float:
@@ -28,6 +40,10 @@ class Meter:
     @property
     def seconds_left(self) -> float:
         return self._seconds - self.elapsed_s
+
+    @property
+    def seconds_for_proof(self) -> float:
+        return self._proof_s + max(0, self.seconds_left)
 
     @property
     def trials_left(self) -> float:

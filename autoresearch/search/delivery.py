@@ -78,16 +78,21 @@ class Delivery:
         return None
 
 
-def deliveries(standings: Sequence[Standing]) -> list[Delivery]:
-    names = file_names([standing.workload for standing in standings])
+def deliveries(standings: Sequence[Standing], *, apart: bool) -> list[Delivery]:
+    names = file_names([standing.workload for standing in standings], apart=apart)
     files = collections.defaultdict(list)
     for standing in standings:
         files[names[standing.workload]].append(standing)
     return [Delivery(name, group) for name, group in files.items()]
 
 
-def file_names(workloads: Sequence[Task]) -> dict[Task, str]:
-    """A file sees only its inputs, which do not tell Q4_0 from Q4_K: so each kind has its own."""
+def file_names(workloads: Sequence[Task], *, apart: bool) -> dict[Task, str]:
+    """A file sees only its inputs, which do not tell Q4_0 from Q4_K: so each kind has its own.
+
+    A whole model's winners are `apart`, since each is kept or dropped by itself.
+    """
+    if apart:
+        return {w: f"best_{number}_{w.name}.py" for number, w in enumerate(workloads, start=1)}
     kinds = {w: [("task", w.name), ("dtype", w.dtype), *w.options.items()] for w in workloads}
     common = set.intersection(*map(set, kinds.values()))
     return {

@@ -1,5 +1,9 @@
 """The run: one scheduler hands the budget to the workloads' studies. It knows no device."""
 
+import time
+
+from autoresearch.errors import Rejection, UsageError
+from autoresearch.search import agenda
 from autoresearch.search.budget import Meter
 from autoresearch.search.progress import Observer
 from autoresearch.search.session import Plan, Publish, Result, Session
@@ -44,14 +48,21 @@ class Search:
         author: Author | None = None,
     ) -> None:
         self._session = Session(plan, folder, observer, publish)
-        self._studies = self._session.studies
         self._author = author or Author()
         self._meter: Meter
+
+    @property
+    def seconds_for_proof(self) -> float:
+        return self._meter.seconds_for_proof
+
+    @property
+    def _studies(self) -> list[Study]:
+        return [study for study in self._session.studies if study.is_open]
 
     def run(self) -> Result:
         session, author = self._session, self._author
         plan, folder = session.plan, session.folder
-        self._meter = Meter(plan.budget, folder, len(plan.workloads), with_model=author.writing)
+        self._meter = plan.meter(folder, with_model=author.writing)
         with session.opened(self._meter):
             try:
                 self._open()
@@ -64,6 +75,8 @@ class Search:
         session = self._session
         self._author.admit(session)
         session.begin(rewriting=self._author.writing)
+        if session.plan.whole:
+            self._open_first()
         if self._ended() is None:
             self._author.begin()
             # These compile while the libraries are timed.
@@ -72,12 +85,44 @@ class Search:
             session.measure_baseline(study)
             study.restore()
 
+    def _open_first(self) -> None:
+        """Those that an earlier process worked on, or else the one with most to gain."""
+        session = self._session
+        asked = {request.workload for request in session.folder.requests}
+        for study in session.studies:
+            standing = study.standing
+            if standing.trials or study.population.rewrites or standing.workload.label in asked:
+                session.open(study)
+        while not self._studies:
+            if (first := agenda.next_to_open(session)) is None:
+                raise UsageError(f"no kernel serves this model: {session.studies[0].unserved}")
+            session.open(first)
+
+    def _open_next(self) -> bool:
+        """For a whole model. Returns whether there was one that is worth its cost."""
+        session, start = self._session, time.monotonic()
+        if not session.plan.whole or (study := agenda.next_to_open(session)) is None:
+            return False
+        if not session.open(study):
+            session.observer.note(f"no kernel serves {study.standing.workload.label}")
+            return True
+        study.propose(1, spare=False)
+        try:
+            session.measure_baseline(study)
+        except (UsageError, Rejection) as error:  # The other workloads may be sound.
+            study.abandon_builds()
+            study.is_open, study.unserved = False, str(error)
+            session.warn(f"left out: {study.standing.workload.label}: {error}")
+        study.opening_s = time.monotonic() - start
+        return True
+
     def _tune_and_finish(self) -> None:
         try:
             self._tune()
             self._author.close()
             for study in self._studies:
-                study.finish()
+                if not study.is_settled:
+                    study.finish(sustained=not self._session.plan.whole)
             self._session.deliver()
             self._session.warn_of_rivals()
         except KeyboardInterrupt:
@@ -90,7 +135,10 @@ class Search:
         while self._ended() is None:
             author.attend()
             self._session.deliver(if_due=True)
-            if active := [study for study in self._studies if not study.exhausted]:
+            active = [study for study in self._studies if not study.exhausted]
+            if all(study.standing.trials for study in active) and self._open_next():
+                continue
+            if active:
                 self._give_slice(*self._next(active))
             elif author.writing:
                 if not any(study.promote_if_due(idle=True) for study in self._studies):
@@ -129,12 +177,16 @@ class Search:
             self._author.attend()
             study.propose(last - len(study.standing.trials), spare=self._author.ending is None)
             if not study.building:
+                if study.exhausted and self._session.plan.whole and not self._session.rewriting:
+                    study.finish(sustained=False)  # Then its cost is known, and need not be kept.
                 return
             study.step(patience_s=1.0)
             if self._meter.seconds_left > 3 * self._closing_s():
                 study.promote_if_due()
 
     def _closing_s(self) -> float:
+        if self._session.plan.whole:
+            return agenda.closing_seconds(self._session)
         return sum(2 * study.promotion_s for study in self._studies)
 
     def _ended(self) -> str | None:

@@ -16,15 +16,16 @@ from autoresearch.judge.lab import Lab
 from autoresearch.judge.profile import hardware_counters
 from autoresearch.kernel import Kernel
 from autoresearch.model.demand import Subject
+from autoresearch.model.record import Proof
 from autoresearch.rewrite import Usage
 from autoresearch.search.budget import Meter
 from autoresearch.search.delivery import Delivery, deliveries
-from autoresearch.search.progress import Observer, Standing
+from autoresearch.search.progress import Champion, Observer, Standing
 from autoresearch.search.shares import weights
 from autoresearch.search.study import Study
 from autoresearch.settings import Budget, JudgeSettings, SearchSettings
 from autoresearch.store.conditions import Conditions, Profile, Yardstick
-from autoresearch.store.folder import RunFolder
+from autoresearch.store.folder import RunFolder, stored_proof
 from autoresearch.task import Task
 
 # A search goes on this many times as long as verifying a combined file took, before the next.
@@ -45,6 +46,16 @@ class Plan:
     start: tuple[Kernel, ...] | None = None
     """In place of the shipped kernels."""
     subject: Subject | None = None
+    spent_s: float = 0.0
+    """On surveying the subject."""
+
+    @property
+    def whole(self) -> bool:
+        return bool(self.subject and self.subject.whole)
+
+    def meter(self, folder: RunFolder, *, with_model: bool) -> Meter:
+        count = None if self.whole else len(self.workloads)
+        return Meter(self.budget, folder, count, with_model=with_model, spent_s=self.spent_s)
 
 
 @dataclass(frozen=True)
@@ -57,6 +68,18 @@ class Result:
     elapsed_s: float
     usage: Usage
     subject: Subject | None
+    proof: Proof | None = None
+    """The latest, of a whole model."""
+
+    @property
+    def champions(self) -> dict[Task, Champion]:
+        return {each.workload: each.champion for each in self.standings if each.champion}
+
+    @property
+    def is_proved(self) -> bool:
+        """Whether the proof is of these winners."""
+        winners = {each.label: won.exported.hash for each, won in self.champions.items()}
+        return self.proof is not None and self.proof.offered == winners
 
     def delivery(self, standing: Standing) -> Delivery:
         return next(d for d in self.deliveries if any(s is standing for s in d.standings))
@@ -77,6 +100,7 @@ class Session:
         self.conditions: Conditions
         self._publish = publish
         self._warnings: list[str] = []
+        self._refused: dict[Task, str] = {}
         self._can_profile = True
         self._deliveries: list[Delivery] = []
         self._next_delivery = 0.0
@@ -92,7 +116,12 @@ class Session:
             Lab(plan.backend, plan.judge, plan.search.compilers, plan.workloads) as self.lab,
         ):
             for workload in plan.workloads:
-                self.lab.admit(workload)
+                try:
+                    self.lab.admit(workload)
+                except UsageError as error:
+                    self._refused[workload] = str(error).partition(";")[0]
+                    if not plan.whole or len(self._refused) == len(plan.workloads):
+                        raise
             self.folder.require_device(self.lab.device.name)
             self.observer.started(self.lab.device)
             yield
@@ -100,23 +129,18 @@ class Session:
     def begin(self, *, rewriting: bool) -> None:
         plan, lab, self.rewriting = self.plan, self.lab, rewriting
         demands = plan.subject.demands if plan.subject else {}
-        examiner = Examiner(lab, {each: d.operation.weights for each, d in demands.items()})
+        examiner = Examiner(lab, {each: d.weights for each, d in demands.items()})
         for place, workload in enumerate(plan.workloads):
             starts, on_new_best = self._starts[workload.name], partial(self._new_best, place)
             starts = starts if plan.start else catalogue.in_format(starts, workload)
             study = Study(
                 workload, starts, examiner, self.folder, self.meter, self.observer, on_new_best
             )
-            excuses = study.prepare(plan.search, plan.seed, rewriting=rewriting)
-            # Only a submission, which brings its own kernel, may start from nothing.
-            if len(excuses) == len(starts) and plan.start != () and not study.population.rewrites:
-                raise UsageError(
-                    "; ".join(excuses) or f"no kernel for {workload.name}: give start="
-                )
-            for excuse in excuses:
-                self.observer.note(excuse)
+            study.unserved = self._refused.get(workload)
             self.studies.append(study)
-        self._deliveries = deliveries([study.standing for study in self.studies])
+            if not plan.whole and not self.open(study):
+                raise UsageError(study.unserved)
+        self._deliveries = deliveries([s.standing for s in self.studies], apart=plan.whole)
         named = [(task, kernel) for task, group in self._starts.items() for kernel in group]
         self.folder.begin(lab.device.name, named, plan.config)
         if plan.subject:
@@ -126,11 +150,36 @@ class Session:
         self.folder.keep_conditions(self.conditions)
         for warning in [*lab.warnings, *(plan.subject.warnings if plan.subject else [])]:
             self.warn(warning)
+        for reason in self._refused.values():
+            self.warn(f"left out: {reason}")
         self.warn_of_rivals()
+        for study in self.studies if plan.whole and lab.device.timed else ():
+            if not study.unserved:
+                study.standing.ceilings = lab.ceilings(study.standing.workload.ceiling_dtype)
+
+    def open(self, study: Study) -> bool:
+        """Let it take part, unless it has no kernel to start from."""
+        if study.is_open or study.unserved:
+            return study.is_open
+        plan, population = self.plan, study.population
+        excuses = study.prepare(plan.search, plan.seed, rewriting=self.rewriting)
+        # Only a submission, which brings its own kernel, may start from nothing.
+        if len(excuses) == len(population.starts) and plan.start != () and not population.rewrites:
+            task = study.standing.workload.name
+            study.unserved = "; ".join(excuses) or f"no kernel for {task}: give start="
+            return False
+        for excuse in () if plan.whole else excuses:
+            self.observer.note(excuse)
+        study.is_open = True
+        return True
 
     @property
     def weights(self) -> dict[Study, float]:
-        """Each study's claim on the budget, as things stand."""
+        """Each open study's claim on the budget, as things stand."""
+        return {study: gain for study, gain in self.gains.items() if study.is_open}
+
+    @property
+    def gains(self) -> dict[Study, float]:
         found = weights([study.standing for study in self.studies], self.plan.subject)
         return {study: found[study.standing.workload] for study in self.studies}
 
@@ -152,7 +201,7 @@ class Session:
     def deliver(self, *, if_due: bool = False) -> None:
         """Bring the file for a list of shapes up to date. It is written only once verified."""
         start = time.monotonic()
-        if len(self.studies) == 1 or (if_due and start < self._next_delivery):
+        if len(self.studies) == 1 or self.plan.whole or (if_due and start < self._next_delivery):
             return
         self.observer.doing("verifying the combined file at each shape")
         for delivery in self._deliveries:
@@ -184,6 +233,7 @@ class Session:
             self.meter.elapsed_s,
             usage,
             self.plan.subject,
+            stored_proof(self.folder.path),
         )
         self._publish(result, final)
         return result

@@ -57,6 +57,12 @@ class Study:
         """Spent on this workload's trials by this process."""
         self.promotion_s = 0.0
         """What it took to judge the best so far, and so may take to judge the winner."""
+        self.is_open = False
+        """Whether it takes part in the search. Of a whole model's, only some may."""
+        self.is_settled = False
+        self.opening_s = 0.0
+        self.unserved: str | None = None
+        """Why it cannot be opened, if it cannot."""
         self.exhausted = False
         self.plateau: str | None = None
         """Why its tuning has ended early, if it has."""
@@ -201,16 +207,17 @@ class Study:
             build.cancel()
         self.building.clear()
 
-    def finish(self) -> None:
-        """Settle the winner, and give it its closing measurement."""
-        self._settle()
+    def finish(self, *, sustained: bool = True) -> None:
+        """Settle the winner, and if `sustained`, give it its closing measurement."""
+        self._settle(sustained=sustained)
+        self.is_settled = True
         champion = self.standing.champion
         measurement = champion and champion.findings.measurement
-        if measurement and not measurement.sustained:
+        if sustained and measurement and not measurement.sustained:
             self._observer.doing("measuring the winner")
             self._leaders.restore(sustained=True)
             if self.standing.champion is None:
-                self._settle()
+                self._settle(sustained=True)
 
     def _enter(self, kernel: Kernel, parent: Member | None = None) -> str | None:
         """Give a kernel to the tuner. Returns why not, if it cannot take part."""
@@ -240,11 +247,11 @@ class Study:
         self.settled.append(rewrite)
         self._observer.rewrite(rewrite, self.standing)
 
-    def _settle(self) -> None:
+    def _settle(self, *, sustained: bool) -> None:
         """Promote until the full tier passes a leader; with a best in hand, only a few times."""
         for attempts in itertools.count(1):
             with self._promoting():
-                rejected = self._leaders.promote(sustained=True)
+                rejected = self._leaders.promote(sustained=sustained)
             if not rejected or (self.standing.champion and attempts >= _CLOSING_ATTEMPTS):
                 return
 

@@ -3,8 +3,8 @@
 import dataclasses
 from dataclasses import dataclass
 
+from autoresearch.errors import UsageError
 from autoresearch.rewrite import Proposal, Rewrite
-from autoresearch.search.budget import Meter
 from autoresearch.search.population import Member
 from autoresearch.search.session import Session
 from autoresearch.search.study import Study
@@ -20,10 +20,12 @@ class Receipt:
 
 def submit_kernel(session: Session, place: int, proposal: Proposal, source: str | None) -> Receipt:
     """To the workload at `place` in the run's list."""
-    meter = Meter(session.plan.budget, session.folder, len(session.plan.workloads), with_model=True)
+    meter = session.plan.meter(session.folder, with_model=True)
     with session.opened(meter):
         session.begin(rewriting=True)
         study = session.studies[place]
+        if not session.open(study):
+            raise UsageError(study.unserved)
         if source is not None and (parent := study.population.nearest(source)):
             proposal = dataclasses.replace(proposal, parent=parent.source_hash)
         rewrite, member = study.adopt(proposal, source)
@@ -35,7 +37,8 @@ def submit_kernel(session: Session, place: int, proposal: Proposal, source: str 
             each.reinstate()
         study.propose(max(1, meter.trials_left), spare=False)
         for each in session.studies:  # The summary and the report are written anew for all.
-            session.measure_baseline(each)
+            if each.is_open:
+                session.measure_baseline(each)
         while study.building:
             study.step(patience_s=1.0)
             if meter.seconds_left <= 0 or meter.trials_left <= 0:

@@ -13,7 +13,9 @@ import msgspec
 
 from autoresearch.errors import UsageError
 from autoresearch.kernel import Kernel
-from autoresearch.model.inventory import Inventory
+from autoresearch.model.inventory import Inventory, Survey
+from autoresearch.model.record import FORMAT as PROOF_FORMAT
+from autoresearch.model.record import Proof
 from autoresearch.rewrite import Rewrite
 from autoresearch.store.conditions import Conditions
 from autoresearch.store.files import read_json, replace_file
@@ -25,14 +27,17 @@ FORMAT = 1
 CONFIG = "config.yaml"
 SWEEP = "multirun.yaml"
 """Hydra writes this into a sweep's folder."""
+TRACE = "model-trace.json"
 _IDENTITY = "run.json"
 _CONDITIONS = "conditions.json"
 _INVENTORY = "inventory.json"
+_SURVEY = "survey.json"
+_PROOF = "proof.json"
 _LOCK = ".lock"
 _NOT_OURS_TO_REPLACE = (
     *(CONFIG, "trials.jsonl", "verdicts.jsonl", "best.py", "summary.json"),
     *("report.html", "progress.png", "results.tsv", "rewrites.jsonl", "requests"),
-    *(_CONDITIONS, _INVENTORY, SWEEP),
+    *(_CONDITIONS, _INVENTORY, _SURVEY, _PROOF, SWEEP),
 )
 
 
@@ -61,9 +66,23 @@ def holds_run(path: Path) -> bool:
 
 
 def stored_inventory(path: Path) -> Inventory | None:
-    """None unless the folder holds a model's run."""
+    """None unless the folder holds a GGUF file's run."""
     of_a_model = holds_run(path) and os.path.isfile(path / _INVENTORY)
     return read_json(path / _INVENTORY, Inventory) if of_a_model else None
+
+
+def stored_survey(path: Path) -> Survey | None:
+    """None unless the folder holds a whole model's run."""
+    of_a_model = holds_run(path) and os.path.isfile(path / _SURVEY)
+    return read_json(path / _SURVEY, Survey) if of_a_model else None
+
+
+def stored_proof(path: Path) -> Proof | None:
+    if not os.path.isfile(path / _PROOF):
+        return None
+    if read_json(path / _PROOF, _Version).format > PROOF_FORMAT:
+        raise UsageError(f"{path} is from a newer autoresearch: upgrade to open it")
+    return read_json(path / _PROOF, Proof)
 
 
 class RunFolder:
@@ -116,8 +135,12 @@ class RunFolder:
     def keep_conditions(self, conditions: Conditions) -> None:
         self.write(_CONDITIONS, msgspec.json.format(msgspec.json.encode(conditions)))
 
-    def keep_inventory(self, inventory: Inventory) -> None:
-        self.write(_INVENTORY, msgspec.json.format(msgspec.json.encode(inventory)))
+    def keep_inventory(self, inventory: Inventory | Survey) -> None:
+        name = _SURVEY if isinstance(inventory, Survey) else _INVENTORY
+        self.write(name, msgspec.json.format(msgspec.json.encode(inventory)))
+
+    def keep_proof(self, proof: Proof) -> None:
+        self.write(_PROOF, msgspec.json.format(msgspec.json.encode(proof)))
 
     def keep_source(self, source: str) -> None:
         replace_file(self.source_path(Kernel.hash_of(source)), source.encode())

@@ -35,7 +35,7 @@ _BUILDS_PER_COMPILER = 100
 _MOST_COMPILERS = 12
 _BYTES_PER_COMPILER = 2 << 30
 _MOST_CACHED = 4000
-_UNLIMITED = 1 << 62
+UNLIMITED = 1 << 62
 
 
 def default_compilers() -> int:
@@ -207,7 +207,7 @@ class Crew:
 
     def _trusted(self, service: Callable[[], object]) -> Child:
         environment = self._backend.environment(None)
-        child = Child(Role(service), environment, self.scratch, _UNLIMITED, (self._mailbox,))
+        child = Child(Role(service), environment, self.scratch, UNLIMITED, (self._mailbox,))
         with self._lock:
             self._children[child] = None
         return child

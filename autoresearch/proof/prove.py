@@ -1,0 +1,88 @@
+"""From a search's winners to the record of what goes into the model."""
+
+import dataclasses
+import time
+from collections.abc import Mapping
+
+from autoresearch.backend import Backend, Device
+from autoresearch.model.inventory import Phase, Survey
+from autoresearch.model.record import FORMAT, Fate, Placement, Proof
+from autoresearch.model.scenario import DECODE, Scenario
+from autoresearch.proof import accuracy
+from autoresearch.proof.resident import Choice, Stock
+from autoresearch.proof.stage import Stage
+from autoresearch.proof.vetting import Vetting
+from autoresearch.search.progress import Champion, Observer
+from autoresearch.task import Task
+
+
+class _Noting(Observer):
+    """Keeps the warnings that it passes on."""
+
+    def __init__(self, observer: Observer) -> None:
+        self.warnings: list[str] = []
+        self._observer = observer
+
+    def doing(self, activity: str) -> None:
+        self._observer.doing(activity)
+
+    def note(self, text: str) -> None:
+        self._observer.note(text)
+
+    def warning(self, text: str) -> None:
+        self.warnings.append(text)
+        self._observer.warning(text)
+
+
+def prove(
+    backend: Backend,
+    device: Device,
+    scenario: Scenario,
+    survey: Survey,
+    champions: Mapping[Task, Champion],
+    seconds: float,
+    observer: Observer,
+) -> Proof:
+    """What a sound result needs is done however long it takes, and the rest within `seconds`."""
+    start, noting = time.monotonic(), _Noting(observer)
+    sites = {phase.name: [site.workload for site in phase.sites] for phase in survey.phases}
+    stock = Stock(sites, {each: won.exported for each, won in champions.items()}, device)
+    timings = {each: m for each, won in champions.items() if (m := won.findings.measurement)}
+    costs = [scenario.steps(phase.name) * phase.time_us for phase in survey.phases]
+    settled: Choice = frozenset()
+    proofs = []
+    with Stage(backend, scenario, stock) as stage:
+        for place, phase in enumerate(survey.phases):
+            placements = _placements(phase, champions)
+            vetting = Vetting(stage, phase.name, phase.tokens, placements, settled, noting)
+            # Half of the time is shared equally, and half by what each phase costs a request.
+            later = costs[place:]
+            share = (1 / len(later) + later[0] / (sum(later) or 1)) / 2
+            deadline = time.monotonic() + share * (start + seconds - time.monotonic())
+            vetting.run(timings if device.timed else None, _other_prompt(scenario, phase), deadline)
+            settled = vetting.choice
+            proofs.append(vetting.proof)
+    for proof in proofs:
+        if proof.checks and (own := proof.checks[0].own_error.overall) > accuracy.VAGUE:
+            noting.warning(f"in {proof.name} the original's own error is {own:.2g}: it hides much")
+    device = dataclasses.replace(device, versions=device.versions | stage.versions)
+    elapsed_s = round(time.monotonic() - start, 3)
+    return Proof(FORMAT, backend.name, device, scenario, proofs, noting.warnings, elapsed_s)
+
+
+def _placements(phase: Phase, champions: Mapping[Task, Champion]) -> dict[Task, Placement]:
+    found = {}
+    for site in phase.sites:
+        won = champions.get(site.workload)
+        source_hash, fate = (won.exported.hash, Fate.KEPT) if won else (None, Fate.NO_KERNEL)
+        label = site.workload.label
+        found[site.workload] = Placement(site.task, site.values, label, source_hash, fate)
+    return found
+
+
+def _other_prompt(scenario: Scenario, phase: Phase) -> int | None:
+    """A length that was not searched, and that no tile divides."""
+    length = phase.tokens // scenario.batch
+    if phase.name == DECODE or scenario.inputs or scenario.factory or length < 8:
+        return None
+    return (length * 2 // 3) | 1

@@ -1,0 +1,86 @@
+"""The child process in which a model is loaded. It runs only kernels that passed the full tier."""
+
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeAlias
+
+from autoresearch.backend import Backend, Device
+from autoresearch.errors import Rejection, UsageError
+from autoresearch.kernel import Kernel
+from autoresearch.model.adapter import REFERENCE, Adapter, Entrant
+from autoresearch.model.inventory import Survey
+from autoresearch.model.kit import Kit, Piece
+from autoresearch.model.record import Error
+from autoresearch.model.scenario import Scenario
+from autoresearch.proof.accuracy import error_of
+from autoresearch.task import Array, Task
+from autoresearch.trial import Status
+
+Choice: TypeAlias = frozenset[tuple[str, Task]]
+"""The phases and workloads that get their kernel."""
+
+
+@dataclass(frozen=True)
+class Stock:
+    """All that a kit can be made from."""
+
+    sites: Mapping[str, Sequence[Task]]
+    kernels: Mapping[Task, Kernel]
+    device: Device
+
+    def pieces(self, imports: Mapping[str, object]) -> dict[Task, Piece]:
+        return {w: Piece(w, kernel, self.device, imports) for w, kernel in self.kernels.items()}
+
+    def kit(self, pieces: Mapping[Task, Piece], choice: Choice) -> Kit:
+        everywhere = {(phase, site) for phase, sites in self.sites.items() for site in sites}
+        return Kit(self.sites, {site: pieces[site] for _, site in choice}, everywhere - choice)
+
+
+@dataclass(frozen=True)
+class Reading:
+    error: Error | None
+    calls: dict[str, int]
+
+
+class Resident:
+    def __init__(self, backend: Backend, folder: Path) -> None:
+        os.chdir(folder)  # A factory may name files from where the user is.
+        self._models = backend.models()
+        self._adapter: Adapter
+        self._references: dict[tuple[str, int | None], Sequence[Array]] = {}
+
+    def do(self, method: str, *arguments: Any) -> object:
+        try:
+            return getattr(self, method)(*arguments)
+        except UsageError as error:
+            raise Rejection(Status.REFUSED, str(error)) from None
+
+    def load(self, scenario: Scenario, stock: Stock | None) -> dict[str, str]:
+        self._adapter = self._models.adapter(scenario)
+        if stock:
+            self._stock, self._pieces = stock, stock.pieces(self._models.imports)
+        return self._models.versions
+
+    def survey(self, trace: Path) -> Survey:
+        return self._adapter.survey(trace)
+
+    def rivals(self, phase: str) -> list[str]:
+        return self._adapter.rivals(phase)
+
+    def read(self, entrant: str | Choice, phase: str, prompt: int | None, quick: bool) -> Reading:
+        if (phase, prompt) not in self._references:
+            true = self._adapter.outputs(REFERENCE, phase, prompt=prompt, quick=False)
+            self._references[phase, prompt] = true.arrays
+        found = self._adapter.outputs(self._entrant(entrant), phase, prompt=prompt, quick=quick)
+        return Reading(error_of(found.arrays, self._references[phase, prompt]), dict(found.calls))
+
+    def sample(self, entrant: str | Choice, phase: str) -> float:
+        return self._adapter.sample(self._entrant(entrant), phase)
+
+    def forget(self, entrant: str | Choice, phase: str) -> None:
+        self._adapter.forget(self._entrant(entrant), phase)
+
+    def _entrant(self, entrant: str | Choice) -> Entrant:
+        return entrant if isinstance(entrant, str) else self._stock.kit(self._pieces, entrant)

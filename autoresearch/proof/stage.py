@@ -1,0 +1,124 @@
+"""The parent's handle on a loaded model."""
+
+import os
+import re
+import tempfile
+from functools import partial
+from pathlib import Path
+from types import NoneType
+from typing import Any, Self, TypeVar
+
+from autoresearch.backend import Backend
+from autoresearch.errors import Rejection, UsageError
+from autoresearch.judge.process.child import Child
+from autoresearch.judge.process.crew import UNLIMITED
+from autoresearch.judge.process.serve import Role
+from autoresearch.model.inventory import Survey
+from autoresearch.model.scenario import Scenario
+from autoresearch.proof.resident import Choice, Reading, Resident, Stock
+from autoresearch.trial import Status
+
+T = TypeVar("T")
+
+_LOAD_S = 6 * 3600.0  # It may have to be downloaded.
+_BUILD_S, _SAMPLE_S = 1800.0, 300.0
+_FOR_THE_HUB = re.compile(
+    r"(HF|TRANSFORMERS|SSL_CERT)_\w+|\w+_CA_BUNDLE|(?i:(https?|all|no)_proxy)"
+)
+
+
+class Stage:
+    """After a failure, which may have left the device unusable, the model is loaded afresh."""
+
+    def __init__(self, backend: Backend, scenario: Scenario, stock: Stock | None = None) -> None:
+        self.versions: dict[str, str] = {}
+        self._backend, self._scenario, self._stock = backend, scenario, stock
+        self._scratch = tempfile.TemporaryDirectory("", "autoresearch-", ignore_cleanup_errors=True)
+        self._child: Child | None = None
+        self._warm: set[tuple[str | Choice, str]] = set()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._unload()
+        self._scratch.cleanup()
+
+    def survey(self) -> tuple[Survey, bytes | None]:
+        """With its Chrome trace, if it has one."""
+        trace = Path(self._scratch.name, "trace.json")
+        try:
+            found = self._ask(Survey, _BUILD_S, "survey", trace)
+        except Rejection as failure:
+            raise self.unusable("be profiled", failure) from None
+        return found, trace.read_bytes() if trace.is_file() else None
+
+    def rivals(self, phase: str) -> list[str]:
+        return self._ask(list[str], _SAMPLE_S, "rivals", phase)
+
+    def read(self, entrant: str | Choice, phase: str, prompt: int | None, quick: bool) -> Reading:
+        return self._ask(Reading, _BUILD_S, "read", entrant, phase, prompt, quick)
+
+    def warm(self, entrant: str | Choice, phase: str) -> None:
+        if (entrant, phase) not in self._warm:
+            self._ask(float, _BUILD_S, "sample", entrant, phase)
+            self._warm.add((entrant, phase))
+
+    def sample(self, entrant: str | Choice, phase: str) -> float:
+        self.warm(entrant, phase)
+        return self._ask(float, _SAMPLE_S, "sample", entrant, phase)
+
+    def forget(self, entrant: str | Choice, phase: str) -> None:
+        self._warm.discard((entrant, phase))
+        if self._child:
+            self._ask(NoneType, _SAMPLE_S, "forget", entrant, phase)
+
+    def unusable(self, doing: str, failure: Rejection) -> UsageError:
+        """For a failure in which no kernel had a part."""
+        source = self._scenario.source
+        if failure.status is Status.OUT_OF_MEMORY:
+            mend = "use a smaller model.batch, model.prompt or model.dtype, or free some memory"
+            return UsageError(f"{source} is too large to {doing} here ({gist(failure)}): {mend}")
+        if failure.status is Status.REFUSED:
+            return UsageError(failure.message)
+        return UsageError(f"{source} could not {doing}: {gist(failure)}")
+
+    def _ask(self, returns: type[T], seconds: float, method: str, *arguments: Any) -> T:
+        child = self._child or self._load()
+        try:
+            return child.ask(returns, seconds, "do", method, *arguments)
+        except Rejection:
+            self._unload()
+            raise
+
+    def _load(self) -> Child:
+        scratch = Path(self._scratch.name)
+        hub = {name: value for name, value in os.environ.items() if _FOR_THE_HUB.fullmatch(name)}
+        if self._stock:  # The survey has fetched the model, and kernels get no key.
+            hub = {name: value for name, value in hub.items() if "TOKEN" not in name}
+        role = Role(partial(Resident, self._backend, Path.cwd()))
+        self._child = child = Child(
+            role, hub | self._backend.environment(scratch), scratch, UNLIMITED
+        )
+        try:
+            arguments = ("do", "load", self._scenario, self._stock)
+            self.versions = child.ask(dict[str, str], _LOAD_S, *arguments)
+        except Rejection as failure:
+            raise self.unusable("be loaded", failure) from None
+        return child
+
+    def _unload(self) -> None:
+        if self._child:
+            self._child.end()
+        self._child = None
+        self._warm.clear()
+
+
+def gist(failure: Rejection) -> str:
+    """Of a traceback, the exception that ends it."""
+    lines = failure.message.splitlines() or [failure.status.value]
+    last_frame = max(
+        (at for at, line in enumerate(lines) if line.startswith('  File "')), default=0
+    )
+    told = (line for line in lines[last_frame:] if line[:1].strip())
+    return next(told, lines[-1])[:300]

@@ -1,0 +1,261 @@
+"""One phase of a model: which of its kernels are right in it, really run, and make it faster.
+
+Each new set of kernels costs a compilation, so sets are tried in the order of what they may tell.
+"""
+
+import math
+import random
+import time
+from collections.abc import Mapping, Sequence
+from statistics import median
+from typing import TypeAlias
+
+from autoresearch.errors import Rejection, UsageError
+from autoresearch.judge.statistics import FEWEST_PAIRS, speedup
+from autoresearch.model.adapter import EAGER
+from autoresearch.model.record import Check, Error, Fate, PhaseProof, Placement
+from autoresearch.proof import accuracy
+from autoresearch.proof.resident import Choice
+from autoresearch.proof.stage import Stage, gist
+from autoresearch.search.progress import Observer
+from autoresearch.task import Task
+from autoresearch.trial import Measurement, Peer, Speedup, Status
+
+Kernels: TypeAlias = tuple[Task, ...]
+
+# Inside a model a kernel may gain from its neighbours, but not this much.
+_HOPELESS = 0.75
+_ROUNDS, _RACE_S = 40, 4.0
+
+
+class Vetting:
+    def __init__(
+        self,
+        stage: Stage,
+        name: str,
+        tokens: int,
+        placements: Mapping[Task, Placement],
+        settled: Choice,
+        observer: Observer,
+    ) -> None:
+        """`settled` is what earlier phases keep."""
+        self.proof = PhaseProof(name, tokens, list(placements.values()))
+        self._stage, self._phase, self._placements = stage, name, placements
+        self._settled, self._observer = settled, observer
+        self._own_errors: dict[int | None, Error] = {}
+        self._complaints: dict[tuple[Kernels, int | None, bool], str | None] = {}
+        self._checks: dict[tuple[Kernels, int | None], tuple[Check, dict[str, int]]] = {}
+        self._build_s = 0.0
+        self._deadline = math.inf
+
+    @property
+    def choice(self) -> Choice:
+        return self._choice(self._kept)
+
+    def run(
+        self, alone: Mapping[Task, Measurement] | None, other_prompt: int | None, deadline: float
+    ) -> None:
+        """`alone` has each kernel's own timing, and is None without the device."""
+        self._deadline = deadline
+        for each in self._kept:
+            if alone and (own := alone[each]).speedup.high < _HOPELESS:
+                slow = f"by itself it has {own.speedup.ratio:.2f}× the speed of {own.baseline}"
+                self._drop([each], Fate.NO_GAIN, slow)
+        self._make_right(None)
+        if self.proof.failure:
+            return
+        if alone is not None:
+            self._make_faster(alone, other_prompt)
+        elif other_prompt and self._kept:
+            self._make_right(other_prompt)
+        self._stage.forget(self.choice, self._phase)
+
+    @property
+    def _kept(self) -> Kernels:
+        return tuple(each for each, place in self._placements.items() if place.fate is Fate.KEPT)
+
+    def _choice(self, kernels: Kernels) -> Choice:
+        return self._settled | {(self._phase, each) for each in kernels}
+
+    def _drop(self, kernels: Sequence[Task], fate: Fate, reason: str) -> None:
+        for each in kernels:
+            self._placements[each].fate, self._placements[each].reason = fate, reason
+            self._observer.note(f"{self._phase}: {each.label} is dropped: {reason}")
+
+    def _has_time_for(self, what: str) -> bool:
+        if time.monotonic() + self._build_s < self._deadline:
+            return True
+        self.proof.skipped.append(what)
+        return False
+
+    def _make_right(self, prompt: int | None) -> None:
+        """Drop kernels until the model passes, at `prompt` if given, and on its real path."""
+        for length in dict.fromkeys([prompt, None]):
+            while complaint := self._complaint(self._kept, length, quick=length is not None):
+                if not self._kept:
+                    self.proof.failure = complaint
+                    return
+                self._find_fault(length)
+            others = [check for check in self.proof.checks if check.prompt != length]
+            check, calls = self._checks[self._kept, length]
+            self.proof.checks = [check, *others]
+        unused = [each for each in self._kept if not calls.get(each.label)]
+        for each in self._kept:
+            self._placements[each].calls = calls.get(each.label, 0)
+        if unused:
+            self._stage.forget(self.choice, self._phase)
+            self._drop(unused, Fate.UNUSED, "it never ran in the model")
+            self._make_right(None)
+
+    def _find_fault(self, prompt: int | None) -> None:
+        """Drops at least one kernel. A fault that needs the compiler is sought with it."""
+        suspects = self._kept
+        self._stage.forget(self.choice, self._phase)
+        quick = bool(self._complaint(suspects, prompt, quick=True))
+
+        def sift(good: Kernels, rest: Kernels) -> Kernels:
+            if not (complaint := self._complaint(good + rest, prompt, quick=quick)):
+                return good + rest
+            if len(rest) > 1:
+                return sift(sift(good, rest[: len(rest) // 2]), rest[len(rest) // 2 :])
+            where = f" on a prompt of {prompt} tokens" if prompt else ""
+            self._drop(rest, Fate.WRONG, f"with it{where}, {complaint}")
+            return good
+
+        if complaint := self._complaint((), prompt, quick=quick):
+            self._drop(suspects, Fate.UNUSED, f"even with no kernel, {complaint}")
+        else:
+            sift((), suspects)
+
+    def _complaint(self, kernels: Kernels, prompt: int | None, *, quick: bool) -> str | None:
+        if (key := (kernels, prompt, quick)) not in self._complaints:
+            self._complaints[key] = self._examine(kernels, prompt, quick=quick)
+        return self._complaints[key]
+
+    def _examine(self, kernels: Kernels, prompt: int | None, *, quick: bool) -> str | None:
+        own = self._own_error(prompt)
+        self._observer.doing(f"{self._phase}: checking the model with {len(kernels)} kernels")
+        start = time.monotonic()
+        try:
+            reading = self._stage.read(self._choice(kernels), self._phase, prompt, quick)
+        except Rejection as failure:
+            return f"the model fails: {gist(failure)}"
+        if reading.error is None:
+            return "the outputs are not finite, or have other shapes"
+        if not quick:
+            self._build_s = time.monotonic() - start
+        if prompt or not quick:
+            self._checks[kernels, prompt] = Check(prompt, reading.error, own), reading.calls
+        return accuracy.complaint(reading.error, own)
+
+    def _own_error(self, prompt: int | None) -> Error:
+        if prompt not in self._own_errors:
+            self._observer.doing(f"{self._phase}: running the original at a higher precision")
+            try:
+                error = self._stage.read(EAGER, self._phase, prompt, False).error
+            except Rejection as failure:
+                raise self._stage.unusable("be run at a higher precision", failure) from None
+            if error is None:
+                raise UsageError(
+                    f"the original's own outputs are not finite in {self._phase}, so nothing can "
+                    "be proved: give a new run= with model.dtype=bfloat16 or float32"
+                )
+            self._own_errors[prompt] = error
+        return self._own_errors[prompt]
+
+    def _make_faster(self, alone: Mapping[Task, Measurement], other_prompt: int | None) -> None:
+        """While the model does not beat its rival, what may mend that is tried however late."""
+        waiting = self._stage.rivals(self._phase)
+        rivals = [EAGER]
+        while waiting and len(rivals) == 1:
+            rivals += filter(self._builds, [waiting.pop(0)])
+
+        def behind() -> bool:
+            return speedup(*self._race([self.choice, rivals[-1]])).verdict != "faster"
+
+        def saving(each: Task) -> float:
+            return self._placements[each].calls * (alone[each].baseline_us - alone[each].time_us)
+
+        try:
+            doubtful = tuple(k for k in self._kept if alone[k].speedup.verdict != "faster")
+            if doubtful and doubtful != self._kept and behind():
+                self._try_without(doubtful)
+            if self._kept and behind():
+                self._try_without(self._kept)
+            if other_prompt and self._kept and self._has_time_for("a prompt of another length"):
+                self._make_right(other_prompt)
+            for name in waiting:
+                if self._has_time_for(f"the rival {name}") and self._builds(name):
+                    rivals.append(name)
+            for each in sorted(self._kept, key=saving):
+                untried = each in self._kept and self._placements[each].gain is None
+                if untried and self._has_time_for(f"the model without {each.label}"):
+                    self._try_without((each,))
+            self._make_right(None)
+            if not self.proof.failure:
+                self._measure(rivals)
+        except Rejection as failure:
+            if failure.status is Status.OUT_OF_MEMORY or not self._kept:
+                raise self._stage.unusable("be timed", failure) from None
+            self._drop(self._kept, Fate.WRONG, f"the model failed while timed: {gist(failure)}")
+            self._make_right(None)
+            try:
+                self._measure(rivals)
+            except Rejection as again:
+                raise self._stage.unusable("be timed", again) from None
+        for name in rivals:
+            self._stage.forget(name, self._phase)
+
+    def _builds(self, rival: str) -> bool:
+        self._observer.doing(f"{self._phase}: building {rival}")
+        try:
+            self._stage.warm(rival, self._phase)
+        except Rejection as failure:
+            self._observer.warning(f"{rival} does not run in {self._phase}: {gist(failure)}")
+            return False
+        return True
+
+    def _try_without(self, group: Kernels) -> None:
+        """They stay only if the model is measurably slower without them."""
+        rest = tuple(each for each in self._kept if each not in group)
+        pair = [self.choice, self._choice(rest)]
+        if self._complaint(rest, None, quick=False):
+            return
+        times = self._race(pair)
+        if (gain := speedup(*times)).verdict == "tie" and gain.ratio > 1:
+            times = [a + b for a, b in zip(times, self._race(pair), strict=True)]
+            gain = speedup(*times)
+        if len(group) == 1:
+            self._placements[group[0]].gain = gain
+        if gain.verdict != "faster":
+            self._drop(group, Fate.NO_GAIN, _no_gain(len(group), gain))
+        self._stage.forget(pair[gain.verdict == "faster"], self._phase)
+
+    def _measure(self, rivals: Sequence[str]) -> None:
+        """From fresh samples, which took no part in choosing the kernels."""
+        own, *others = self._race([self.choice, *rivals])
+        self.proof.time_us = median(own) * 1e6
+        peers = [
+            Peer(name, median(times) * 1e6, speedup(own, times))
+            for name, times in zip(rivals, others, strict=True)
+        ]
+        self.proof.rivals = sorted(peers, key=lambda peer: peer.speedup.ratio)
+
+    def _race(self, entrants: Sequence[str | Choice]) -> list[list[float]]:
+        self._observer.doing(f"{self._phase}: timing the model")
+        for entrant in entrants:
+            self._stage.warm(entrant, self._phase)
+        times: list[list[float]] = [[] for _ in entrants]
+        end = time.monotonic() + _RACE_S
+        for rounds in range(_ROUNDS):
+            if rounds >= 2 * FEWEST_PAIRS and time.monotonic() > end:
+                break
+            for place in random.sample(range(len(entrants)), len(entrants)):
+                times[place].append(self._stage.sample(entrants[place], self._phase))
+        return times
+
+
+def _no_gain(count: int, gain: Speedup) -> str:
+    company = "it" if count == 1 else f"it and {count - 1} more"
+    interval = f"{gain.low:.3f} to {gain.high:.3f}"
+    return f"with {company} the model has {gain.ratio:.3f}× ({interval}) the speed without"

@@ -1,0 +1,315 @@
+"""The engine's side of a whole model, against a scripted judge and a scripted model."""
+
+import dataclasses
+import json
+import os
+import subprocess
+import sys
+import warnings
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import autoresearch
+from autoresearch.backends.cpu_c.backend import CpuC
+from autoresearch.cli.main import main
+from autoresearch.errors import UsageError
+from autoresearch.export.best import standalone
+from autoresearch.kernel import Candidate, Kernel
+from autoresearch.model.kit import Kit, Piece
+from autoresearch.model.record import Error
+from autoresearch.model.scenario import Input
+from autoresearch.proof.accuracy import complaint, error_of
+
+from . import scripted_judge
+from .model_server import ModelServer
+from .scripted_model import HEAD, NORM, SCORES, WIDE, InProcess, Script
+from .support import environment, summary
+
+RUN = Path("r")
+
+
+@pytest.fixture
+def script(scripted_search, monkeypatch):
+    script = Script()
+    monkeypatch.setattr("autoresearch.proof.stage.Child", InProcess)
+    monkeypatch.setattr("autoresearch.proof.vetting._ROUNDS", 8)
+    monkeypatch.setattr("autoresearch.export.best._helpers_names", lambda _: [])  # It is slow.
+    monkeypatch.setattr(CpuC, "models", lambda _: script)
+    monkeypatch.setattr(CpuC, "describe", lambda _: scripted_judge.Lab.device)
+    ship(monkeypatch)
+    return script
+
+
+def ship(monkeypatch, gains=(1,), **speeds):
+    def shipped(backend, task, *_):
+        source = scripted_judge.kernel(speeds.get(task, 1.1), gains=gains, design=task)
+        return [Kernel.parse("k.py", source)]
+
+    monkeypatch.setattr("autoresearch.catalogue.shipped_kernels", shipped)
+
+
+def model(*words, source="org/name"):
+    return main(["model", f"model={source}", f"run={RUN}", "backend=cpu_c", *words])
+
+
+def phase(name):
+    return next(each for each in summary(RUN)["model"]["phases"] if each["name"] == name)
+
+
+def fates(name):
+    return [each["fate"] for each in phase(name)["placements"]]
+
+
+def test_the_plan_ranks_workloads_and_says_what_is_not_covered(script, capfd):
+    script.site_us |= {NORM: 100, HEAD: 650, SCORES: 50}
+    assert model("--plan") == 0
+    shown = capfd.readouterr().out
+    assert "of 1 token: 1000 µs on the device; no task covers 20.0%; peak memory 5 MB" in shown
+    assert "Chrome trace: r/model-trace.json" in shown
+    assert [line.split()[:5] for line in shown.strip().splitlines()[-4:]] == [
+        ["65.0%", "650", "µs", "2", "gemm"],
+        ["10.0%", "100", "µs", "2", "rmsnorm"],
+        ["5.0%", "50", "µs", "2", "softmax"],
+        ["20.0%", "200", "µs", "1", "not"],
+    ]
+    assert os.listdir(RUN) == ["model-trace.json"]
+
+
+def test_a_run_is_proved_against_the_best_rival_and_can_be_applied(script, capfd):
+    script.name = "<script>\x1b[2J"
+    script.saves["prefill", HEAD] = 0.001
+    assert model() == 0
+    result = summary(RUN)
+    assert (result["verdict"], result["baseline"]["name"]) == ("faster", "tuned")
+    assert result["best"]["speedup"] == pytest.approx(0.95 / 0.7)
+    assert phase("decode")["tokens_per_s"] == pytest.approx(1000 / 0.7)
+    assert [each["name"] for each in phase("decode")["rivals"]] == ["tuned", "compiled", "eager"]
+    assert [each["prompt"] for each in phase("prefill")["checks"]] == [None, 21]
+    assert (fates("prefill"), fates("decode")) == (["kept", "no_gain"], ["kept"] * 3)
+    shown, page = capfd.readouterr().out, (RUN / "report.html").read_text()
+    for text in (shown, page):
+        assert "decode: faster: 1.357× (1.350 to 1.364) the speed of tuned" in text
+    assert ("<script>" in page, "\x1b" in shown) == (False, False)
+
+    moved = RUN.rename("a, ${b}")
+    with warnings.catch_warnings(action="error"):
+        kit = autoresearch.apply(object(), str(moved))
+    assert (kit.find(HEAD, "decode").workload, kit.find(HEAD, "prefill")) == (HEAD, None)
+    assert kit.find(WIDE.resized({"m": 77}), "prefill").workload == WIDE
+    script.versions["zoo"] = "2"
+    with pytest.warns(UserWarning, match=r"zoo 1 \(now 2\)"):
+        autoresearch.apply(object(), moved)
+    record = json.loads((moved / "proof.json").read_text())
+    record["device"] |= {"name": "another card", "versions": {}}
+    (moved / "proof.json").write_text(json.dumps(record))
+    with pytest.warns(UserWarning, match="proved on another card, and this is scripted"):
+        autoresearch.apply(object(), moved)
+    (moved / "proof.json").write_text('{"format": 2}')
+    with pytest.raises(UsageError, match="newer autoresearch"):
+        autoresearch.apply(object(), moved)
+
+
+@pytest.mark.parametrize(
+    ("fault", "fate", "reason"),
+    [
+        ("wrong", "wrong", "the error is 1, and the original's own is 0.01"),
+        ("crash", "wrong", "the model fails: RuntimeError: an illegal memory access"),
+        ("unused", "unused", "never ran"),
+        ("compiled", "wrong", "the error is 1"),
+        pytest.param("nan", "wrong", "not finite", marks=pytest.mark.slow),
+    ],
+)
+def test_the_kernel_at_fault_is_found_and_dropped(script, fault, fate, reason):
+    del script.sites["prefill"]
+    script.faults[HEAD] = fault
+    assert model() == 0
+    assert fates("decode") == ["kept", fate, "kept"]
+    assert reason in phase("decode")["placements"][1]["reason"]
+    assert phase("decode")["time_us"] == pytest.approx(800)
+    assert autoresearch.apply(object(), RUN).find(HEAD) is None
+
+
+def test_a_kernel_that_is_wrong_only_at_another_length_is_dropped(script):
+    del script.sites["decode"]
+    script.faults[WIDE] = "short"
+    assert model() == 0
+    assert fates("prefill") == ["wrong", "kept"]
+    assert "on a prompt of 21 tokens" in phase("prefill")["placements"][0]["reason"]
+
+
+def test_a_model_that_is_wrong_with_no_kernel_is_not_handed_over(script):
+    script.sites, script.faults[None] = {"decode": [HEAD]}, "wrong"
+    assert (model(), summary(RUN)["verdict"], fates("decode")) == (1, "wrong", ["unused"])
+    with pytest.raises(UsageError, match="failed its proof in decode"):
+        autoresearch.apply(object(), RUN)
+
+
+@pytest.mark.parametrize(
+    ("saves", "expected", "builds"),
+    [
+        ((0.1, 0.1), ["kept", "kept", "kept"], 1),
+        ((0.1, -0.2), ["no_gain", "kept", "no_gain"], 2),
+        ((-0.1, -0.1), ["no_gain"] * 3, 3),
+    ],
+)
+def test_with_no_time_only_a_model_that_is_behind_is_built_again(
+    script, monkeypatch, saves, expected, builds
+):
+    """Alone, only the product's kernel is faster than its baseline. The others tie."""
+    del script.sites["prefill"]
+    ship(monkeypatch, rmsnorm=1, softmax=1)
+    monkeypatch.setattr("autoresearch.search.budget.Meter.seconds_for_proof", 0)
+    script.saves |= {("decode", HEAD): saves[0], ("decode", NORM): saves[1]}
+    assert model() == 0
+    assert (fates("decode"), len(script.builds)) == (expected, builds)
+    assert "the rival tuned" in phase("decode")["skipped"]
+    assert summary(RUN)["best"]["speedup"] >= 1
+
+
+def searched():
+    return {each["task"]: each["trials"] for each in summary(RUN)["workloads"] if each["trials"]}
+
+
+def test_only_what_may_gain_is_opened_until_a_budget_says_otherwise(script, monkeypatch):
+    del script.sites["prefill"]
+    script.site_us |= {NORM: 5000, HEAD: 60, SCORES: 0.1}
+    monkeypatch.setattr(
+        scripted_judge.Lab, "ceilings", lambda *_: scripted_judge.Ceilings(1e9, 1e9)
+    )
+    assert model("budget.minutes=0.01") == 0
+    assert (list(searched()), fates("decode")) == (["rmsnorm"], ["kept", *["no_kernel"] * 2])
+    assert main([f"run={RUN}", "budget.minutes=auto"]) == 0
+    assert list(searched()) == ["rmsnorm", "gemm"]
+    assert main(["model", f"run={RUN}", "budget.minutes=5"]) == 0
+    assert (len(searched()), fates("decode")) == (3, ["kept"] * 3)
+
+
+def test_an_agent_may_submit_and_the_proof_is_then_out_of_date(script, capfd):
+    del script.sites["prefill"]
+    assert model("budget.trials=1") == 0
+    capfd.readouterr()
+    assert main(["brief", f"run={RUN}", "shape=3", "--json"]) == 0
+    assert json.loads(capfd.readouterr().out)["workload"] == SCORES.label
+    Path("k.py").write_text(scripted_judge.kernel(2))
+    assert main(["submit", f"run={RUN}", "kernel=k.py", "shape=3"]) == 0
+    assert (summary(RUN)["model"]["proved"], fates("decode")[2]) == (False, "no_kernel")
+    assert (RUN / "best_3_softmax.py").exists()
+    assert main(["model", f"run={RUN}"]) == 0
+    assert (summary(RUN)["model"]["proved"], fates("decode")[2]) == (True, "kept")
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore::UserWarning:pydantic")
+def test_a_language_models_kernel_goes_into_the_model(script):
+    del script.sites["prefill"]
+    ideas = [scripted_judge.kernel(1.2, design=f"idea{number}") for number in range(4)]
+    with ModelServer([scripted_judge.reply(idea) for idea in ideas]) as server:
+        llm = ["llm.model=openai/scripted", f"llm.api_base={server.url}", "llm.concurrency=1"]
+        assert model(*llm, "llm.input_price=0", "llm.output_price=0", "budget.replies=4") == 0
+    assert sum(each["rewrites"] for each in summary(RUN)["workloads"]) == 4
+    assert "idea" in autoresearch.apply(object(), RUN).find(NORM).kernel.source
+
+
+def test_a_run_keeps_its_model_and_asks_again_about_remote_code(script, capfd):
+    script.sites = {"decode": [HEAD]}
+    Path("m").mkdir()
+    Path("m/config.json").touch()
+    trust = "model.trust_remote_code=true"
+    assert model(trust, source="m") == 0
+    for words, cause in [
+        ([], "add model.trust_remote_code=true"),
+        ([trust, "model.batch=2"], "was run with model.batch=1"),
+        ([trust, "model=org/other"], "is a run of model="),
+    ]:
+        assert main(["model", f"run={RUN}", *words]) == 2
+        assert cause in capfd.readouterr().err
+    Path("m").rename("moved")
+    assert model(trust, source="moved") == 0
+    assert script.scenario.source == os.path.abspath("moved")
+
+
+def test_the_keys_reach_the_adapter(script):
+    keys = ["model.dtype=BF16", "model.phases=decode,Prefill", "model.inputs.x=[2,3]"]
+    keys.append("model.inputs={ids:{shape:[4],dtype:int64,high:9}}")
+    assert model("--plan", *keys, source="https://huggingface.co/org/name") == 0
+    got = script.scenario
+    assert (got.source, got.dtype, got.phases) == ("org/name", "bfloat16", ["prefill", "decode"])
+    assert got.inputs == {"x": Input([2, 3]), "ids": Input([4], "int64", 9)}
+    assert not got.trust_remote_code
+
+
+@pytest.mark.parametrize(
+    ("word", "cause"),
+    [
+        ("model.batch=0", "whole number"),
+        ("model.cache=100", "give at least 576"),
+        ("model.promt=8", "did you mean 'model.prompt'"),
+        ("model.inputs={x:8}", "model.inputs.x"),
+        ("model.trust_remote_code=no", "true or false"),
+        ("task.dtype=bf16", "write model.dtype"),
+        ("model=./missing", "there is no file or folder"),
+        ("model=.", "has no config.json"),
+        ("model=net.py", "name the function"),
+        ("model=net.py:make", "there is no file"),
+    ],
+)
+def test_bad_keys(script, word, cause, capfd):
+    assert model(word) == 2
+    assert cause in capfd.readouterr().err
+    assert (script.loads, os.listdir()) == (0, [])
+
+
+@pytest.mark.parametrize(
+    ("error", "cause"),
+    [
+        (UsageError("it needs remote code"), "error: it needs remote code"),
+        (RuntimeError("CUDA out of memory"), "org/name is too large to be loaded here"),
+        (KeyError("x"), "org/name could not be loaded: KeyError: 'x'"),
+        (None, "nothing in org/name was recognised"),
+    ],
+)
+def test_a_model_that_cannot_be_used(script, monkeypatch, error, cause, capfd):
+    def refuse(_):
+        raise error
+
+    script.sites = {"forward": []}
+    if error:
+        monkeypatch.setattr(script, "adapter", refuse)
+    assert model() == 2
+    assert cause in capfd.readouterr().err
+
+
+def test_one_bad_row_shows_and_masked_logits_must_stay_masked():
+    true = np.ones((400, 4))
+    true[:, 0] = -np.inf
+    off = true.copy()
+    off[7, 1:] += 0.5
+    assert "worst row" in complaint(error_of([off], [true]), Error(0.01, 0.01))
+    assert complaint(error_of([true * 1.03], [true]), Error(0.01, 0.01)) is None
+    assert error_of([np.ones((400, 4))], [true]) is error_of([true[1:]], [true]) is None
+
+
+def test_a_kit_counts_only_calls_that_reach_a_kernel_within_its_range():
+    source = (
+        "def supports(case, params):\n    return case.rows < 9\n\n\ndef run(x):\n    return 7\n"
+    )
+    backend, device = CpuC(), scripted_judge.Lab.device
+    exported = standalone(Candidate(Kernel.parse("k.py", source), {}), SCORES, backend, device)
+    piece, far = Piece(SCORES, exported.kernel, device, {}), SCORES.resized({"rows": 1})
+    kit = Kit({"forward": [SCORES, far]}, {SCORES: piece})
+    found = [kit.find(SCORES.resized({"rows": rows})) for rows in (1, 8, 9)]
+    assert found == [None, piece, None]
+    assert kit.find(dataclasses.replace(SCORES, dtype="float16")) is None
+    assert piece.run(np.ones((8, 4), np.float32)) == 7
+    assert piece.run(np.ones((9, 4), np.float32))[0, 0] == 0.25
+    assert piece.calls == 1
+
+
+def test_importing_the_package_is_light(tmp_path):
+    script = "import sys, autoresearch; print([m for m in sys.modules if 'autoresearch.' in m])"
+    command = [sys.executable, "-c", script]
+    assert subprocess.check_output(command, env=environment(), text=True) == "[]\n"
+    with pytest.raises(UsageError, match="holds no run"):
+        autoresearch.apply(object(), tmp_path)
