@@ -132,9 +132,3 @@ def test_no_damage_to_the_header_is_a_fault_of_ours():
             except UsageError:
                 refused += 1
     assert refused > 100
-
-
-@pytest.mark.parametrize("name", ["Qwen/Qwen3-8B", ".", "net.py:build"])
-def test_other_models_are_not_taken_yet(name, capfd):
-    assert main(["model", f"model={name}"]) == 2
-    assert "GGUF files are the only models" in capfd.readouterr().err
