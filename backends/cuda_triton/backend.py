@@ -10,6 +10,7 @@ from pathlib import Path
 from autoresearch.backend import Arrays, Backend, Ceilings, Compiler, Device, Profiler, Runtime
 from autoresearch.errors import UsageError, unknown
 from autoresearch.exporting import Format
+from autoresearch.model.adapter import Models
 from autoresearch.task import Task
 
 from . import driver, nsight, occupancy
@@ -133,6 +134,12 @@ class CudaTriton(Backend):
 
         gfx = self.arch if self.arch.startswith("gfx") else None
         return InterpreterRuntime(ARCHITECTURES[self.arch], gfx)
+
+    def models(self) -> Models:
+        self._has_card()
+        from .model.models import TorchModels
+
+        return TorchModels(self.runtime)
 
     def profiler(self) -> Profiler | None:
         program = nsight.find()

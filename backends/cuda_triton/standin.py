@@ -37,7 +37,7 @@ class StandIn:
             (torch.cuda, "synchronize", lambda *_, **__: None),
             (torch.cuda, "is_current_stream_capturing", lambda: False),
             (torch.cuda, "device", lambda *_: contextlib.nullcontext()),
-            (torch.Tensor, "is_cuda", True),
+            (torch.Tensor, "is_cuda", property(lambda _: True)),  # Dynamo needs a descriptor.
             (torch.Tensor, "get_device", lambda _: 0),
             # With nothing to time, `triton.autotune` takes its first configuration.
             (Autotuner, "_bench", lambda *_, **__: [0.0, 0.0, 0.0]),

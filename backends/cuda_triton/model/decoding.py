@@ -1,0 +1,168 @@
+"""The one loop for language models: a prefill, then steps that need nothing from the host."""
+
+import inspect
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import torch
+
+from . import cache
+from .cache import States
+from .compiling import COMPILED, Way
+from .replay import Replayed
+
+_ATTENTION = {"full_attention", "sliding_attention", "chunked_attention"}
+_ARGMAX_BLOCK = 512
+
+
+def objection(model: Any) -> str | None:
+    """Why the loop cannot run this model of transformers', which can generate."""
+    kinds = getattr(model.config.get_text_config(), "layer_types", None) or ()
+    if model.config.is_encoder_decoder:
+        return "it has an encoder"
+    if model._is_stateful or not set(kinds) <= _ATTENTION:
+        return "it keeps other state than keys and values"
+    if not {"past_key_values", "position_ids"} <= _arguments(model):
+        return "it takes no cache or no positions"
+    return None
+
+
+def last_logits(model: Any, count: int) -> dict[str, int]:
+    """The argument that spares the head all other positions, if the model has it."""
+    return {"logits_to_keep": count} if "logits_to_keep" in _arguments(model) else {}
+
+
+def _arguments(model: Any) -> set[str]:
+    return set(inspect.signature(model.forward).parameters)
+
+
+def _prefill(model: Any, ids: torch.Tensor, more: dict[str, Any]) -> tuple[torch.Tensor, States]:
+    kept = cache.collecting()
+    output = model(input_ids=ids, past_key_values=kept, use_cache=True, return_dict=True, **more)
+    return output.logits[:, -1], cache.states(kept)
+
+
+class Prefill:
+    """Gives the last position's logits, and the states. Both last until the next call.
+
+    Prompts of the `usual` shape have a build of their own and a CUDA graph. All others share one.
+    """
+
+    def __init__(self, model: Any, way: Way, usual: tuple[int, int] | None) -> None:
+        self._model, self._way, self._usual = model, way, usual
+        self._more = last_logits(model, 1)
+        self._exact = way.compile(_prefill, dynamic=False)
+        self._general = way.compile(_prefill, dynamic=None)
+        self._fixed: tuple[torch.Tensor, Replayed[tuple[torch.Tensor, States]]] | None = None
+
+    def __call__(self, ids: torch.Tensor) -> tuple[torch.Tensor, States]:
+        model, exact, more = self._model, self._exact, self._more
+        if ids.shape != self._usual:
+            ids = ids.clone(memory_format=torch.contiguous_format)
+            torch._dynamo.maybe_mark_dynamic(ids, 1)
+            return self._general(model, ids, more)
+        if self._fixed is None:
+            own = ids.new_empty(ids.shape)
+            self._fixed = own, self._way.replayed(lambda: exact(model, own, more), ids.device)
+        self._fixed[0].copy_(ids)
+        return self._fixed[1]()
+
+    def padded(self, ids: torch.Tensor, mask: torch.Tensor) -> tuple[torch.Tensor, States]:
+        """Prompts of several lengths were not proved, so they take the original path."""
+        places = (mask.cumsum(1) - 1).clamp(min=0)
+        more = self._more | {"attention_mask": mask, "position_ids": places}
+        return _prefill(self._model, ids, more)
+
+    def drop_graphs(self) -> None:
+        self._fixed = None
+
+
+class Context:
+    """All that decoding reads and writes. Its tensors never move, so graphs can hold them."""
+
+    def __init__(self, like: States, length: int) -> None:
+        keys = like[0][0]
+        self.batch, self.length, self.device = len(keys), length, keys.device
+        self.position = keys.new_zeros(1, dtype=torch.int64)
+        """Of `token`, which the next step takes in."""
+        self.token = self.position.new_zeros(self.batch, 1)
+        self.padding = self.position.new_zeros(self.batch, 1)
+        """How many places, on the left of each prompt, hold no token."""
+        self.history = self.position.new_zeros(self.batch, length + 1)
+        self.cache = cache.static(like, length, self.position)
+        way = Way.of_setting(COMPILED) if self.device.type == "cuda" else Way()
+        self._advance = way.compile(_advance, dynamic=False)
+
+    def start(self, states: States, padding: torch.Tensor | None = None) -> None:
+        """Take in a prefill. `advance` then gives the first token."""
+        for kept, given in zip(cache.states(self.cache), states, strict=True):
+            for whole, part in zip(kept, given, strict=True):
+                whole[:, :, : part.shape[2]] = part
+                whole[:, :, part.shape[2] :] = 0  # A mask does not hide an old NaN.
+        self.position.fill_(states[0][0].shape[2] - 1)
+        self.padding.copy_(torch.zeros_like(self.padding) if padding is None else padding)
+
+    def advance(self, scores: torch.Tensor) -> None:
+        """Go on with the token of the highest score."""
+        self._advance(scores.contiguous(), self.token, self.position, self.history)
+
+
+def _advance(
+    scores: torch.Tensor, token: torch.Tensor, position: torch.Tensor, history: torch.Tensor
+) -> None:
+    # In two stages, since a single `argmax` leaves a whole vocabulary to one block of threads.
+    padded = torch.nn.functional.pad(scores, (0, -scores.shape[1] % _ARGMAX_BLOCK), value=-torch.inf)
+    highest, places = padded.view(len(scores), -1, _ARGMAX_BLOCK).max(-1)
+    block = highest.argmax(-1, keepdim=True)
+    chosen = block * _ARGMAX_BLOCK + places.gather(1, block)
+    history.index_copy_(1, position + 1, chosen)
+    token.copy_(chosen)
+    position.add_(1)
+
+
+def _step(model: Any, context: Context) -> torch.Tensor:
+    output = model(
+        input_ids=context.token,
+        position_ids=context.position - context.padding,
+        attention_mask=torch.arange(context.length, device=context.device) >= context.padding,
+        past_key_values=context.cache,
+        use_cache=True,
+        return_dict=True,
+    )
+    logits: torch.Tensor = output.logits[:, -1]
+    return logits
+
+
+def greedy(logits: torch.Tensor) -> torch.Tensor:
+    return logits
+
+
+class Decoder:
+    """For contexts of one batch and one length."""
+
+    def __init__(self, model: Any, way: Way) -> None:
+        self._model, self._way = model, way
+        self._compiled = way.compile(_step, dynamic=False)
+        self._latest: tuple[Hashable, Replayed[torch.Tensor]] | None = None
+
+    def logits(self, context: Context) -> torch.Tensor:
+        """The model's share of a step."""
+        return self._compiled(self._model, context)
+
+    def step(
+        self, context: Context, score: Callable[[torch.Tensor], torch.Tensor]
+    ) -> Replayed[torch.Tensor]:
+        """Each call of it makes a token, the highest by `score`, and returns the logits."""
+        model, compiled = self._model, self._compiled
+
+        def work() -> torch.Tensor:
+            logits = compiled(model, context)
+            context.advance(score(logits))
+            return logits
+
+        if self._latest is None or self._latest[0] != (context, score):
+            self._latest = (context, score), self._way.replayed(work, context.device)
+        return self._latest[1]
+
+    def drop_graphs(self) -> None:
+        self._latest = None

@@ -1,0 +1,130 @@
+"""Loading a PyTorch model, and what is found in it."""
+
+import pytest
+
+torch = pytest.importorskip("torch")
+pytest.importorskip("transformers")
+
+from autoresearch.backends.cuda_triton.model.adapter import TorchAdapter  # noqa: E402
+from autoresearch.backends.cuda_triton.model.loading import Source  # noqa: E402
+from autoresearch.backends.cuda_triton.model.precision import Widened  # noqa: E402
+from autoresearch.errors import UsageError  # noqa: E402
+from autoresearch.model.scenario import Input, Scenario  # noqa: E402
+
+from .support import ROOT  # noqa: E402
+from .torch_models import LLAMA, scenario  # noqa: E402
+
+HOST = torch.device("cpu")
+REMOTE = """
+import pathlib, transformers
+pathlib.Path({witness!r}).touch()
+class Config(transformers.LlamaConfig):
+    model_type = "own"
+class Model(transformers.LlamaForCausalLM):
+    config_class = Config
+"""
+
+
+def test_random_weights_are_the_same_each_time_and_hide_no_gain_or_bias(tmp_path):
+    first, second = (Source(scenario(tmp_path), HOST).load() for _ in range(2))
+    assert all(map(torch.equal, first.parameters(), second.parameters()))
+    assert first.model.norm.weight.std() > 0.01
+
+
+def test_a_saved_folder_gives_its_weights_in_sixteen_bits(tmp_path):
+    model = Source(scenario(tmp_path), HOST).load()
+    model.save_pretrained(tmp_path / "saved")
+    source = Source(Scenario(str(tmp_path / "saved")), HOST)
+    assert torch.equal(source.load().lm_head.weight, model.lm_head.weight.bfloat16())
+    assert (source.scenario.prompt, source.scenario.generate) == (64, 64)
+    assert "tuned in bfloat16" in source.warnings[0]
+    assert "the prompt is 64 tokens" in source.warnings[1]
+
+
+@pytest.mark.parametrize(
+    ("config", "keys", "message"),
+    [
+        (LLAMA, {"random_weights": False}, "has no weights.*model.random_weights=true"),
+        ({"model_type": "unheard"}, {}, "cannot read"),
+        (LLAMA | {"hidden_act": "unheard"}, {}, "cannot (build|read)"),
+        (LLAMA | {"vocab_size": 1 << 36}, {}, "too large for this machine: its weights take 35,"),
+    ],
+)
+def test_a_model_that_cannot_be_had_says_why(tmp_path, config, keys, message):
+    with pytest.raises(UsageError, match=message):
+        Source(scenario(tmp_path, config, **keys), HOST).load()
+
+
+def test_a_name_that_the_hub_cannot_give(monkeypatch):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    with pytest.raises(UsageError, match="there is no model nobody/nothing"):
+        Source(Scenario("nobody/nothing"), HOST)
+
+
+def test_a_models_own_code_runs_only_if_it_is_trusted(tmp_path, monkeypatch):
+    monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "m"))
+    witness, folder = tmp_path / "ran", tmp_path / "own"
+    names = {"AutoConfig": "code.Config", "AutoModelForCausalLM": "code.Model"}
+    folder.mkdir()
+    (folder / "code.py").write_text(REMOTE.format(witness=str(witness)))
+    known = Source(scenario(folder, LLAMA | {"auto_map": names}), HOST)
+    assert type(known.load()).__name__ == "LlamaForCausalLM"
+    config = LLAMA | {"model_type": "own", "auto_map": names}
+    with pytest.raises(UsageError, match=r"model\.trust_remote_code=true"):
+        Source(scenario(folder, config), HOST)
+    assert not witness.exists()
+    trusted = Source(scenario(folder, config, trust_remote_code=True), HOST)
+    assert type(trusted.load()).__name__ == "Model"
+    assert witness.exists()
+
+
+@pytest.mark.parametrize(
+    ("body", "keys", "message"),
+    [
+        ("def maker(): pass", {}, "unknown function of mine.py 'make': did you mean 'maker'"),
+        ("def make():\n    return 1 / 0", {}, "failed at line 3: ZeroDivisionError"),
+        ("def make(): return 'model'", {}, "gave a str"),
+        ("def make(): return torch.nn.Linear(4, 4)", {}, "inputs of Linear are not known"),
+        ("def make(): return torch.nn.Linear(4, 4), torch.ones(5)", {}, "fails on its example"),
+        ("def make(): return torch.nn.Identity(), torch.arange(5)", {}, "no floating-point"),
+        ("def make(): return torch.nn.ReLU(), torch.ones(5)", {"phases": ["decode"]}, "no decode"),
+    ],
+)
+def test_a_factory_that_cannot_be_used_says_why(tmp_path, body, keys, message):
+    (tmp_path / "mine.py").write_text(f"import torch\n{body}")
+    with pytest.raises(UsageError, match=message):
+        TorchAdapter(Scenario(f"{tmp_path}/mine.py:make", **keys), HOST).survey(tmp_path / "trace")
+
+
+def sizes(phase, task, *names):
+    found = (site for site in phase.sites if site.task == task)
+    return {tuple(site.values[name] for name in names): site.calls for site in found}
+
+
+def test_the_example_factory_is_surveyed_at_the_inputs_that_are_given(tmp_path):
+    source, inputs = f"{ROOT}/examples/vision_block.py:build", {"input": Input([1, 20, 768])}
+    wanted = Scenario(source, inputs=inputs, dtype="float32")
+    (phase,) = TorchAdapter(wanted, HOST).survey(tmp_path / "trace").phases
+    products = [(2304, 768), (768, 768), (3072, 768), (768, 3072)]
+    assert sizes(phase, "gemm", "m", "n", "k") == {(20, n, k): 4 for n, k in products}
+
+
+def test_a_model_too_large_for_memory_is_still_surveyed(tmp_path):
+    config = LLAMA | {"vocab_size": 1 << 33}
+    survey = TorchAdapter(scenario(tmp_path, config, phases=["decode"]), HOST).survey(tmp_path)
+    head = survey.phases[0].sites[0]
+    assert (head.values["n"], head.names, survey.measured) == (1 << 33, ["lm_head"], False)
+    assert "not proved here" in survey.warnings[0]
+    assert "embedding" in [each.what for each in survey.phases[0].rest]
+
+
+def test_the_reference_is_the_model_in_a_wider_type_without_a_wider_copy(tmp_path):
+    source = Source(scenario(tmp_path, dtype="bfloat16"), HOST)
+    model, ids = source.load(), source.tokens(9, HOST)
+    with torch.no_grad():
+        narrow = model(ids).logits
+        with Widened(torch.bfloat16):
+            wide = model(ids).logits
+        assert model.dtype == torch.bfloat16
+        torch.testing.assert_close(wide, model.float()(ids).logits)
+    assert (wide - narrow).abs().max() > 1e-3
