@@ -26,7 +26,8 @@ def test_the_manuals_kernels_are_correct(tmp_path, source, settings):
 
 
 def test_every_key_is_in_the_manual():
-    manual = (ROOT / "docs/searching.md").read_text() + (ROOT / "docs/models.md").read_text()
-    for group in ("budget", "search", "judge", "llm"):
+    pages = ("searching", "language-models", "whole-models")
+    manual = "".join((ROOT / f"docs/{page}.md").read_text() for page in pages)
+    for group in ("budget", "search", "judge", "llm", "model"):
         for key in config.choices(group)["default"]:
             assert f"`{group}.{key}`" in manual

@@ -66,8 +66,6 @@ class Vetting:
             return
         if alone is not None:
             self._make_faster(alone, other_prompt)
-        elif other_prompt and self._kept:
-            self._make_right(other_prompt)
         self._stage.forget(self.choice, self._phase)
 
     @property

@@ -1,5 +1,7 @@
 # Totals for the run, across resumes. The first one reached ends it; null is no limit.
-minutes: auto # For each shape: up to a plateau, within 1.5, for the tuner alone; 30 with a model.
+# auto minutes: for the tuner alone, up to a plateau within 1.5 a shape, or 8 for a whole model.
+# With a language model, 30 a shape or a whole model.
+minutes: auto
 trials: null
 usd: auto # 5.
 tokens: null
