@@ -186,6 +186,35 @@ def test_only_what_may_gain_is_opened_until_a_budget_says_otherwise(script, monk
     assert (len(searched()), fates("decode")) == (3, ["kept"] * 3)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("budget", ["auto", 8])
+def test_eight_minutes_reach_all_of_decoding_and_leave_time_to_prove(script, monkeypatch, budget):
+    now = [0.0]
+
+    def taking(seconds, owner, name):
+        usual = getattr(owner, name)
+
+        def slow(*args, **keywords):
+            now[0] += seconds
+            return usual(*args, **keywords)
+
+        monkeypatch.setattr(owner, name, slow)
+
+    monkeypatch.setattr("time.monotonic", lambda: now[0])
+    taking(40, script, "survey")
+    for name, seconds in {"baseline": 7, "quick": 0.5, "retime": 0.5, "full": 12}.items():
+        taking(seconds, scripted_judge.Examiner, name)
+    ship(monkeypatch, gains=[1 - step / 1e5 for step in range(200)])
+    decode, prefill = ([HEAD.resized({"m": m, "n": n}) for n in range(1, 7)] for m in (1, 30))
+    script.sites = {"prefill": prefill, "decode": decode}
+    assert model(f"budget.minutes={budget}") == 0
+    trials = [each["trials"] for each in summary(RUN)["workloads"]]
+    print(trials, now)
+    assert min(trials[:6]) >= 16
+    assert trials[-1] == 0
+    assert now[0] == pytest.approx(0.65 * 480, abs=20)
+
+
 def test_an_agent_may_submit_and_the_proof_is_then_out_of_date(script, capfd):
     del script.sites["prefill"]
     assert model("budget.trials=1") == 0
