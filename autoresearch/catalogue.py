@@ -93,8 +93,10 @@ def _sources(folder: Path, workloads: Sequence[Task]) -> dict[str, str]:
     sources = {path.name: read_source(path) for path in folder.glob("*.py")}
     wanted = {workload.options.get("format") for workload in workloads}
     for path in folder.glob("*" + family.SUFFIX):
-        for format in family.formats(path):
+        stem, formats = path.name.removesuffix(family.SUFFIX), family.formats(path)
+        if not formats:
+            sources[f"{stem}.py"] = family.render(path)
+        for format in formats:
             if format in wanted or not workloads:
-                name = f"{path.name.removesuffix(family.SUFFIX)}_{format}.py"
-                sources[name] = family.render(path, format)
+                sources[f"{stem}_{format}.py"] = family.render(path, format)
     return dict(sorted(sources.items()))

@@ -2,6 +2,7 @@
 
 Jinja2's usual delimiters occur in C and PTX, so these are `<% statement %>`, `${value}` and
 `<# comment #>`. A template begins `<% set formats = [...] %>`, and is given `format`.
+One that lists none is a single kernel, which only shares its parts with others.
 """
 
 import functools
@@ -18,7 +19,7 @@ def formats(path: Path) -> list[str]:
     return list(listed.as_const())
 
 
-def render(path: Path, format: str) -> str:
+def render(path: Path, format: str | None = None) -> str:
     """`path` is in a backend's `kernels/<task>` or `baselines/<task>`."""
     backend = path.parents[2]
     template = _environment(backend).get_template(path.relative_to(backend).as_posix())
