@@ -65,12 +65,7 @@ class NormedProducts(Task, ABC):
         return 2 * self.m * sum(self.elements(o) for o in self.array_inputs if o.name[0] == "w")
 
     def generate(self, values: Values) -> tuple[Array | float, ...]:
-        return tuple(
-            self._draw(values, each)
-            if isinstance(each, Operand)
-            else values.scalar(1e-5, 2e-5, 1e-3)
-            for each in self.inputs
-        )
+        return tuple(self._draw(values, each) for each in self.inputs)
 
     def variants(self) -> list[Self]:
         return [self.with_option("norm", other) for other in NORMS if other != self.norm]
@@ -91,7 +86,9 @@ class NormedProducts(Task, ABC):
             found.append(Expected(value, scale, roundings_of_sum(2 * self.k)))
         return found
 
-    def _draw(self, values: Values, operand: Operand) -> Array:
+    def _draw(self, values: Values, operand: Operand | Scalar) -> Array:
+        if isinstance(operand, Scalar):
+            return values.scalar(1e-5, 2e-5, 1e-3)
         shape = self.shape(operand)
         if operand == X and self.norm == "none":
             # The wider formats get values that would not survive a detour through float16.

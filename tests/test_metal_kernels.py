@@ -3,6 +3,7 @@
 import itertools
 import random
 import re
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -58,8 +59,24 @@ SIZES = {
         (131, 139, 77), (1, 1, 1), (2, 2, 3), (7, 33, 1), (64, 64, 128), (530, 9, 20),
     ],
     "swiglu_mlp/few_rows": FEW_ROWS,
+    "fused_linear/few_rows": FEW_ROWS,
+    "fused_qkv/few_rows": [(m, n, 1 + n // 3, k) for m, n, k in FEW_ROWS],
+    **{
+        f"fused_quant_linear/few_rows_{format}": [(3, 67, 608), (1, 1, 32), (8, 37, 96)]
+        for format in ("affine4", "affine8")
+    },
 }  # fmt: skip
+LAYERS = [
+    {"norm": "rms", "activation": "silu", "gate": True},
+    {"residual": True},
+    {"norm": "layer", "bias": True, "activation": "gelu"},
+    {"norm": "rms_offset", "bias": True, "activation": "gelu_tanh", "gate": True, "residual": True},
+    {"activation": "relu", "bias": True},
+]
 OPTIONS = {
+    "fused_linear": LAYERS,
+    "fused_qkv": [{"norm": "rms"}, {"norm": "layer", "bias": True}, {"norm": "rms_offset"}, {}],
+    "fused_quant_linear": [layer | {"group_size": 32} for layer in LAYERS],
     "gemm": [{"layout": "standard"}, {"layout": "linear"}],
     "reduce": [{"op": "sum"}, {"op": "max"}],
     "rope": [{"interleaved": False}, {"interleaved": True}],
@@ -149,9 +166,10 @@ def uncompiled():
 @pytest.mark.parametrize("task", [task for task in TASKS if task != "quant_matmul"])
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_the_fallback_is_right_on_all_inputs_and_other_baselines_on_timed_ones(task, dtype):
-    usual = workload_of(task, [2] * len(TASKS[task].size_names), dtype)
+    usual = workload_of(task, [64] * len(TASKS[task].size_names), dtype)
     usual = usual.resized(usual.awkward_sizes()[0])
-    for workload in (usual, *usual.variants()):
+    chosen = [replace(usual, **options) for options in OPTIONS.get(task, [])]
+    for workload in dict.fromkeys([usual, *usual.variants(), *chosen]):
         framework, *others = catalogue.baselines(MetalMlx(), workload)
         everything = DISTRIBUTIONS + workload.own_distributions
         for baseline in (framework, *others):
