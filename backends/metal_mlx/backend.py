@@ -1,5 +1,6 @@
 """The parent's view of this backend. MLX and the emulator are imported only in child processes."""
 
+import functools
 import importlib.util
 import os
 import platform
@@ -8,7 +9,7 @@ import tempfile
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import psutil
 
@@ -29,6 +30,9 @@ from autoresearch.task import Task
 from autoresearch.trial import Status
 
 from .gpu import Gpu
+
+if TYPE_CHECKING:
+    from autoresearch.model.adapter import Models
 
 _CACHE = "AUTORESEARCH_METAL_CACHE"
 
@@ -85,6 +89,16 @@ class MetalMlx(Backend):
 
         return MetalRuntime(gpu)
 
+    def models(self) -> "Models":
+        self._require_packages()
+        from .model.models import MlxModels
+
+        # Not `gpu()`: this may be the user's own process, whose cache is not ours to limit.
+        if self.is_present():
+            room = self.device_info()["max_recommended_working_set_size"]
+            return MlxModels(self, self.apple_gpu(), room)
+        return MlxModels(self, self.emulated_gpu(), psutil.virtual_memory().total)
+
     def call(self, run: Run, inputs: Inputs, *, library: bool) -> Call:
         from .runtime import call
 
@@ -124,8 +138,7 @@ class MetalMlx(Backend):
         from .device import usable_memory
         from .emulator import CannotEmulate, Emulator, KernelFault
 
-        # A process that is given no cache launches no kernel.
-        emulator = Emulator(Path(os.environ.get(_CACHE) or tempfile.gettempdir()))
+        emulator = Emulator(Path(os.environ.get(_CACHE) or _own_cache().name))
         return Gpu(
             emulator.metal_kernel,
             usable_memory(psutil.virtual_memory().total),
@@ -155,3 +168,9 @@ class MetalMlx(Backend):
             raise UsageError(
                 f"mlx does not load: reinstall it, or use backend=cpu_c: {error}"
             ) from None
+
+
+@functools.cache
+def _own_cache() -> tempfile.TemporaryDirectory[str]:
+    """For a process that is given none. It lasts as long as the process."""
+    return tempfile.TemporaryDirectory(prefix="autoresearch-")

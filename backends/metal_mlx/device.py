@@ -5,7 +5,7 @@ import math
 import platform
 import re
 import secrets
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import mlx.core as mx
@@ -16,7 +16,6 @@ from autoresearch.dtypes import DTYPES
 from autoresearch.errors import UsageError
 
 from .gpu import Gpu
-from .recipe import Graph
 from .timing import Timer
 
 # Before it, two kernels of one name could run each other's code.
@@ -26,7 +25,7 @@ _MOST_MEMORY = 30 << 30
 # MLX would keep nearly all of memory for reuse, in each of our processes. A sample needs half this.
 _CACHE_SHARE_OF_MEMORY = 1 / 8
 _M1 = 13
-_COPIES, _PRODUCTS, _ATTEMPTS = 4, 2, 5
+_COPIES, _PRODUCTS = 4, 2
 
 
 def device_info() -> Mapping[str, Any]:
@@ -109,8 +108,8 @@ def _bandwidth(timer: Timer, gpu: Gpu) -> float:
     sources = [mx.full((size // 4096, 1024), 1.0 + place) for place in range(_COPIES)]
     mx.eval(sources)
     moved = sum(source.nbytes for source in sources)
-    copy = _best_seconds(timer, lambda: [source + 1 for source in sources])
-    read = _best_seconds(timer, lambda: [source.sum(axis=1) for source in sources])
+    copy = timer.best_seconds(lambda: [source + 1 for source in sources])
+    read = timer.best_seconds(lambda: [source.sum(axis=1) for source in sources])
     return max(2 * moved / copy, moved / read)
 
 
@@ -118,19 +117,8 @@ def _matrix_rate(timer: Timer, gpu: Gpu, dtype: mx.Dtype) -> float:
     size = min(4096, 64 * max(1, math.isqrt(gpu.memory_bytes >> 22)))
     a, b = (mx.random.normal((size, size)).astype(dtype) for _ in range(2))
     mx.eval(a, b)
-    seconds = _best_seconds(timer, lambda: [a @ b.T for _ in range(_PRODUCTS)])
+    seconds = timer.best_seconds(lambda: [a @ b.T for _ in range(_PRODUCTS)])
     return _PRODUCTS * 2 * size**3 / seconds
-
-
-def _best_seconds(timer: Timer, work: Callable[[], list[mx.array]]) -> float:
-    def build() -> list[Graph]:
-        return [Graph(work(), [])]
-
-    times = []
-    for _ in range(_ATTEMPTS):
-        timer.stage(build, 1)
-        times.append(timer.run(build, 1))
-    return min(times)
 
 
 def _traits(generation: int) -> dict[str, int]:

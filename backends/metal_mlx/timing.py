@@ -9,6 +9,7 @@ from .arrays import poison, to_numpy
 from .recipe import Graph
 
 _LEAD_IN_S = 0.015
+_ATTEMPTS = 5
 # With its sum, over twice the largest system cache, or a small machine's many times over.
 _MOST_FLUSH_BYTES, _FLUSH_SHARE_OF_MEMORY = 1 << 27, 1 / 64
 
@@ -51,6 +52,18 @@ class Timer:
         mx.synchronize()  # A fault may be reported only after the results are.
         self._spent = True
         return seconds
+
+    def best_seconds(self, work: Callable[[], list[mx.array]]) -> float:
+        """For the library's own work, whose results nobody could inherit."""
+
+        def build() -> Pass:
+            return [Graph(work(), [])]
+
+        times = []
+        for _ in range(_ATTEMPTS):
+            self.stage(build, 1)
+            times.append(self.run(build, 1))
+        return min(times)
 
     def _poison(self) -> None:
         """MLX will hand this memory to later calls, which must find no answer in it."""

@@ -1,0 +1,1 @@
+"""Whole models: mlx-lm's, and any other `mlx.nn.Module`."""

@@ -1,0 +1,131 @@
+"""From a scenario to a model, and the work that every entrant does with it."""
+
+import collections
+import dataclasses
+import inspect
+from collections.abc import Mapping
+from typing import Any
+
+import mlx.core as mx
+import mlx.nn as nn
+from mlx.utils import tree_flatten, tree_map
+
+from autoresearch.errors import UsageError, unknown
+from autoresearch.model.factory import call_factory
+from autoresearch.model.scenario import DECODE, FORWARD, PREFILL, Input, Scenario
+
+from . import pretrained
+from .recognition import Module, dtype_name
+from .steps import Arguments, Decode, Forward, Prefill, Steps
+
+_SEED = 0
+_RETURNS = "return `module, inputs`, where inputs is an array, a tuple or a dict by argument"
+
+
+@dataclasses.dataclass(frozen=True)
+class Subject:
+    model: Module
+    phases: dict[str, Steps]
+    warnings: list[str]
+
+    @property
+    def description(self) -> str:
+        modules = self.model.modules()
+        bits = sorted({each.bits for each in modules if "scales" in each and hasattr(each, "bits")})
+        quantised = f", quantised to {' and '.join(map(str, bits))} bits" if bits else ""
+        name = getattr(self.model, "model_type", type(self.model).__name__)
+        size = f"{weight_bytes(self.model) / 1e6:,.1f} MB of weights"
+        return f"{name}, {size}, {dtype_name(dtype_of(self.model))}{quantised}"
+
+
+def load(scenario: Scenario) -> Subject:
+    mx.random.seed(_SEED)
+    model, example = _made(*scenario.factory) if scenario.factory else (None, None)
+    model = pretrained.load(scenario) if model is None else model
+    model.eval()
+    if scenario.dtype:
+        dtype = getattr(mx, scenario.dtype)
+        model.set_dtype(dtype)
+        example = tree_map(lambda x: x.astype(dtype) if is_float(x) else x, example)
+    if scenario.inputs:
+        example = (), {name: _drawn(each, model) for name, each in scenario.inputs.items()}
+    warnings: list[str] = []
+    phases: dict[str, Steps]
+    if example is not None:
+        phases = {FORWARD: Forward(example)}
+    elif decodes(model):
+        pretrained.require_mlx_lm()
+        fitted = _fitted(scenario, model)
+        if fitted.prompt != scenario.prompt:
+            warnings.append(f"the prompt is {fitted.prompt} tokens: the model has room for no more")
+        phases = {PREFILL: Prefill(model, fitted), DECODE: Decode(model, fitted)}
+    else:
+        raise UsageError(
+            f"the inputs of {type(model).__name__} are not known: return them from the factory, or "
+            "give each argument as 'model.inputs={x:{shape:[8,512]}}'"
+        )
+    for name in scenario.phases or ():
+        if name not in phases:
+            raise UsageError(f"this model has no phase {name}, only {' and '.join(phases)}")
+    wanted = {name: steps for name, steps in phases.items() if name in (scenario.phases or phases)}
+    return Subject(model, wanted, warnings)
+
+
+def decodes(model: Module) -> bool:
+    """Whether it is a language model, as mlx-lm's `generate` wants one."""
+    has_layers = hasattr(model, "layers") or hasattr(model, "make_cache")
+    return has_layers and "cache" in inspect.signature(model.__call__).parameters
+
+
+def is_float(value: object) -> bool:
+    return isinstance(value, mx.array) and mx.issubdtype(value.dtype, mx.floating)
+
+
+def weight_bytes(model: Module) -> int:
+    return sum(weight.nbytes for weight in _weights(model))
+
+
+def dtype_of(model: Module) -> mx.Dtype:
+    """That of the most weights, or of their scales."""
+    counts: collections.Counter[mx.Dtype] = collections.Counter()
+    for weight in filter(is_float, _weights(model)):
+        counts[weight.dtype] += weight.size
+    return counts.most_common(1)[0][0] if counts else mx.float32
+
+
+def _weights(model: Module) -> list[mx.array]:
+    named: Any = tree_flatten(model.parameters())
+    return list({id(weight): weight for _, weight in named}.values())
+
+
+def _made(file: str, name: str) -> tuple[Module, Arguments | None]:
+    module, inputs = call_factory(file, name)
+    if not (isinstance(module, nn.Module) and callable(module)):
+        kind = f"{type(module).__module__}.{type(module).__name__}"
+        raise UsageError(f"{name} in {file} gave a {kind}, not an mlx.nn.Module: {_RETURNS}")
+    if inputs is None:
+        return module, None
+    if isinstance(inputs, Mapping):
+        return module, ((), dict(inputs))
+    return module, (tuple(inputs) if isinstance(inputs, tuple | list) else (inputs,), {})
+
+
+def _fitted(scenario: Scenario, model: Module) -> Scenario:
+    """With no more tokens than the model has positions for."""
+    settings = getattr(model, "args", None)
+    most = getattr(settings, "n_positions", 0) or getattr(settings, "max_position_embeddings", 0)
+    if not most or scenario.prompt + scenario.generate <= most:
+        return scenario
+    generate = min(scenario.generate, most // 2)
+    prompt = min(scenario.prompt, most - generate)
+    return dataclasses.replace(scenario, prompt=prompt, generate=generate)
+
+
+def _drawn(wanted: Input, model: Module) -> mx.array:
+    kinds = {dtype_name(each): each for each in vars(mx).values() if isinstance(each, mx.Dtype)}
+    if wanted.dtype and wanted.dtype not in kinds:
+        raise unknown("dtype in model.inputs", wanted.dtype, kinds)
+    dtype = kinds[wanted.dtype] if wanted.dtype else dtype_of(model)
+    if mx.issubdtype(dtype, mx.floating):
+        return mx.random.normal(wanted.shape).astype(dtype)
+    return mx.random.randint(0, wanted.high, wanted.shape).astype(dtype)
