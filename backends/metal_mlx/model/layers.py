@@ -19,7 +19,7 @@ from autoresearch.tasks.gemm import Gemm
 from autoresearch.tasks.layernorm import LayerNorm
 from autoresearch.tasks.quant_matmul import QuantMatmul
 from autoresearch.tasks.rmsnorm import RmsNorm
-from autoresearch.tasks.swiglu_mlp import SwigluMlp
+from autoresearch.tasks.swiglu_mlp import SwiGluMlp
 
 from .choice import Choice, Run
 from .marks import Product, marked, note_of
@@ -167,7 +167,7 @@ class MlpCall:
 
     def _whole_workload(self, rows: int) -> Task:
         first = self._opening
-        return SwigluMlp(m=rows, dim=first.k, hidden=first.n, dtype=dtype_name(first.dtype))
+        return SwiGluMlp(m=rows, dim=first.k, hidden=first.n, dtype=dtype_name(first.dtype))
 
 
 def _rows(x: mx.array, taker: Linear | Norm) -> int:
