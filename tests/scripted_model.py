@@ -1,6 +1,7 @@
 """A model whose errors and times are written down, for testing what the engine makes of them."""
 
 import collections
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 import msgspec
@@ -38,6 +39,8 @@ class Script:
     versions: dict = field(default_factory=lambda: {"zoo": "1"})
     imports: dict = field(default_factory=dict)
     builds: set = field(default_factory=set)
+    """Of kits and of rivals."""
+    on_build: Callable = id
     loads: int = 0
     name: str = "layers.0.mlp"
 
@@ -81,16 +84,24 @@ class Script:
     def sample(self, entrant, phase):
         if isinstance(entrant, Kit):
             return (1 - sum(self.saves[phase, w] for w in self._placed(entrant, phase))) / 1e3
-        return (4 if entrant == EAGER else self.rival_ms[entrant]) / 1e3
+        if entrant == EAGER:
+            return 4e-3
+        self._build(phase, entrant)
+        return self.rival_ms[entrant] / 1e3
 
     def forget(self, entrant, phase):
         pass
+
+    def _build(self, phase, key):
+        if (phase, key) not in self.builds:
+            self.builds.add((phase, key))
+            self.on_build(key)
 
     def _placed(self, entrant, phase, build=True):
         if not isinstance(entrant, Kit):
             return []
         if build:
-            self.builds.add((phase, entrant.key(phase)))
+            self._build(phase, entrant.key(phase))
         return [site for site in self.sites[phase] if entrant.find(site, phase)]
 
 

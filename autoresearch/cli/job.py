@@ -34,6 +34,7 @@ from autoresearch.store.folder import (
     stored_survey,
 )
 from autoresearch.task import Task
+from autoresearch.text import counted
 
 _TRUST = "model.trust_remote_code"
 
@@ -147,7 +148,7 @@ def _proved(
 ) -> Result:
     assert result.subject is not None
     assert result.subject.whole is not None
-    display.say(f"\nProving the model with {len(result.champions)} kernels", "bold")
+    display.say(f"\nProving the model with {counted(len(result.champions), 'kernel')}", "bold")
     for champion in result.champions.values():
         folder.keep_source(champion.exported.source)
     survey, champions = result.subject.whole, result.champions

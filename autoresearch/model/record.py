@@ -51,6 +51,8 @@ class Check:
     error: Error
     own_error: Error
     """The original's."""
+    calls: dict[str, int]
+    """That reached each workload's kernel."""
 
 
 @dataclass

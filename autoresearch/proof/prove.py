@@ -9,9 +9,9 @@ from autoresearch.model.inventory import Phase, Survey
 from autoresearch.model.record import FORMAT, Fate, Placement, Proof
 from autoresearch.model.scenario import DECODE, Scenario
 from autoresearch.proof import accuracy
-from autoresearch.proof.resident import Choice, Stock
+from autoresearch.proof.resident import Stock
 from autoresearch.proof.stage import Stage
-from autoresearch.proof.vetting import Vetting
+from autoresearch.proof.vetting import RACE_S, Vetting
 from autoresearch.search.progress import Champion, Observer
 from autoresearch.task import Task
 
@@ -48,20 +48,24 @@ def prove(
     sites = {phase.name: [site.workload for site in phase.sites] for phase in survey.phases}
     stock = Stock(sites, {each: won.exported for each, won in champions.items()}, device)
     timings = {each: m for each, won in champions.items() if (m := won.findings.measurement)}
-    costs = [scenario.steps(phase.name) * phase.time_us for phase in survey.phases]
-    settled: Choice = frozenset()
-    proofs = []
+    alone = timings if device.timed else None
+    costs = {phase.name: scenario.steps(phase.name) * phase.time_us for phase in survey.phases}
+    vettings: list[Vetting] = []
     with Stage(backend, scenario, stock) as stage:
-        for place, phase in enumerate(survey.phases):
+        observer.doing("loading the model")
+        for phase in survey.phases:
+            settled = vettings[-1].choice if vettings else frozenset()
             placements = _placements(phase, champions)
-            vetting = Vetting(stage, phase.name, phase.tokens, placements, settled, noting)
-            # Half of the time is shared equally, and half by what each phase costs a request.
-            later = costs[place:]
-            share = (1 / len(later) + later[0] / (sum(later) or 1)) / 2
-            deadline = time.monotonic() + share * (start + seconds - time.monotonic())
-            vetting.run(timings if device.timed else None, _other_prompt(scenario, phase), deadline)
-            settled = vetting.choice
-            proofs.append(vetting.proof)
+            vetting = Vetting(stage, phase.name, phase.tokens, placements, alone, settled, noting)
+            vetting.establish(_other_prompt(scenario, phase))
+            vettings.append(vetting)
+        deadline = start + seconds - len(vettings) * RACE_S
+        for refine in (Vetting.add_rivals, Vetting.try_without_each):
+            for vetting in sorted(vettings, key=lambda each: -costs[each.proof.name]):
+                refine(vetting, deadline)
+        for vetting in vettings:
+            vetting.conclude()
+    proofs = [vetting.proof for vetting in vettings]
     for proof in proofs:
         if proof.checks and (own := proof.checks[0].own_error.overall) > accuracy.VAGUE:
             noting.warning(f"in {proof.name} the original's own error is {own:.2g}: it hides much")

@@ -97,9 +97,9 @@ class Stage:
         if self._stock:  # The survey has fetched the model, and kernels get no key.
             hub = {name: value for name, value in hub.items() if "TOKEN" not in name}
         role = Role(partial(Resident, self._backend, Path.cwd()))
-        self._child = child = Child(
-            role, hub | self._backend.environment(scratch), scratch, UNLIMITED
-        )
+        # With the framework's usual caches, which then spare a later proof, and `apply`, builds.
+        environment = hub | self._backend.environment(None)
+        self._child = child = Child(role, environment, scratch, UNLIMITED)
         try:
             arguments = ("do", "load", self._scenario, self._stock)
             self.versions = child.ask(dict[str, str], _LOAD_S, *arguments)

@@ -1,12 +1,13 @@
 """One phase of a model: which of its kernels are right in it, really run, and make it faster.
 
-Each new set of kernels costs a compilation, so sets are tried in the order of what they may tell.
+Each new set of kernels costs a compilation, so sets are tried in the order of what they may tell:
+`establish` does what a sound result needs, and the methods that take a deadline refine it.
 """
 
-import math
+import contextlib
 import random
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from statistics import median
 from typing import TypeAlias
 
@@ -19,13 +20,14 @@ from autoresearch.proof.resident import Choice
 from autoresearch.proof.stage import Stage, gist
 from autoresearch.search.progress import Observer
 from autoresearch.task import Task
+from autoresearch.text import counted
 from autoresearch.trial import Measurement, Peer, Speedup, Status
 
 Kernels: TypeAlias = tuple[Task, ...]
 
 # Inside a model a kernel may gain from its neighbours, but not this much.
 _HOPELESS = 0.75
-_ROUNDS, _RACE_S = 40, 4.0
+_ROUNDS, RACE_S = 40, 4.0
 
 
 class Vetting:
@@ -35,38 +37,78 @@ class Vetting:
         name: str,
         tokens: int,
         placements: Mapping[Task, Placement],
+        alone: Mapping[Task, Measurement] | None,
         settled: Choice,
         observer: Observer,
     ) -> None:
-        """`settled` is what earlier phases keep."""
+        """`alone` has each kernel's own timing, and is None without the device.
+
+        `settled` is what earlier phases keep.
+        """
         self.proof = PhaseProof(name, tokens, list(placements.values()))
         self._stage, self._phase, self._placements = stage, name, placements
-        self._settled, self._observer = settled, observer
+        self._alone, self._settled, self._observer = alone, settled, observer
         self._own_errors: dict[int | None, Error] = {}
         self._complaints: dict[tuple[Kernels, int | None, bool], str | None] = {}
-        self._checks: dict[tuple[Kernels, int | None], tuple[Check, dict[str, int]]] = {}
+        self._checks: dict[tuple[Kernels, int | None], Check] = {}
+        self._rivals = [EAGER]
+        self._waiting: list[str] = []
         self._build_s = 0.0
-        self._deadline = math.inf
 
     @property
     def choice(self) -> Choice:
         return self._choice(self._kept)
 
-    def run(
-        self, alone: Mapping[Task, Measurement] | None, other_prompt: int | None, deadline: float
-    ) -> None:
-        """`alone` has each kernel's own timing, and is None without the device."""
-        self._deadline = deadline
+    def establish(self, other_prompt: int | None) -> None:
+        """While the model does not beat its rival, what may mend that is tried however late."""
+        alone = self._alone or {}
         for each in self._kept:
-            if alone and (own := alone[each]).speedup.high < _HOPELESS:
+            if (own := alone.get(each)) and own.speedup.high < _HOPELESS:
                 slow = f"by itself it has {own.speedup.ratio:.2f}× the speed of {own.baseline}"
                 self._drop([each], Fate.NO_GAIN, slow)
         self._make_right(None)
-        if self.proof.failure:
+        if not self._is_timed:
             return
-        if alone is not None:
-            self._make_faster(alone, other_prompt)
-        self._stage.forget(self.choice, self._phase)
+        with self._timing():
+            self._waiting = self._stage.rivals(self._phase)
+            while self._waiting and len(self._rivals) == 1:
+                self._rivals += filter(self._builds, [self._waiting.pop(0)])
+            doubtful = tuple(k for k in self._kept if alone[k].speedup.verdict != "faster")
+            for group in dict.fromkeys(filter(None, [doubtful, self._kept])):
+                if speedup(*self._race([self.choice, self._rivals[-1]])).verdict == "faster":
+                    break
+                self._try_without(tuple(each for each in group if each in self._kept))
+        if other_prompt and self._kept:
+            self._make_right(other_prompt)
+
+    def add_rivals(self, deadline: float) -> None:
+        for name in self._waiting:
+            if self._has_time_for(f"the rival {name}", deadline) and self._builds(name):
+                self._rivals.append(name)
+
+    def try_without_each(self, deadline: float) -> None:
+        """The least promising first."""
+        if not (self._is_timed and (alone := self._alone)):
+            return
+
+        def saving(each: Task) -> float:
+            return self._placements[each].calls * (alone[each].baseline_us - alone[each].time_us)
+
+        with self._timing():
+            for each in sorted(self._kept, key=saving):
+                untried = self._placements[each].gain is None
+                if untried and self._has_time_for(f"the model without {each.label}", deadline):
+                    self._try_without((each,))
+
+    def conclude(self) -> None:
+        self._make_right(None)
+        while self._is_timed and self.proof.time_us is None:
+            with self._timing():
+                self._measure()
+
+    @property
+    def _is_timed(self) -> bool:
+        return self._alone is not None and not self.proof.failure
 
     @property
     def _kept(self) -> Kernels:
@@ -80,8 +122,8 @@ class Vetting:
             self._placements[each].fate, self._placements[each].reason = fate, reason
             self._observer.note(f"{self._phase}: {each.label} is dropped: {reason}")
 
-    def _has_time_for(self, what: str) -> bool:
-        if time.monotonic() + self._build_s < self._deadline:
+    def _has_time_for(self, what: str, deadline: float) -> bool:
+        if time.monotonic() + self._build_s + RACE_S < deadline:
             return True
         self.proof.skipped.append(what)
         return False
@@ -95,8 +137,8 @@ class Vetting:
                     return
                 self._find_fault(length)
             others = [check for check in self.proof.checks if check.prompt != length]
-            check, calls = self._checks[self._kept, length]
-            self.proof.checks = [check, *others]
+            self.proof.checks = [self._checks[self._kept, length], *others]
+        calls = self.proof.checks[0].calls
         unused = [each for each in self._kept if not calls.get(each.label)]
         for each in self._kept:
             self._placements[each].calls = calls.get(each.label, 0)
@@ -132,7 +174,8 @@ class Vetting:
 
     def _examine(self, kernels: Kernels, prompt: int | None, *, quick: bool) -> str | None:
         own = self._own_error(prompt)
-        self._observer.doing(f"{self._phase}: checking the model with {len(kernels)} kernels")
+        count = counted(len(kernels), "kernel")
+        self._observer.doing(f"{self._phase}: checking the model with {count}")
         start = time.monotonic()
         try:
             reading = self._stage.read(self._choice(kernels), self._phase, prompt, quick)
@@ -141,9 +184,11 @@ class Vetting:
         if reading.error is None:
             return "the outputs are not finite, or have other shapes"
         if not quick:
-            self._build_s = time.monotonic() - start
+            seconds = time.monotonic() - start
+            self._build_s = max(self._build_s, seconds)
+            self._observer.note(f"{self._phase}: built and ran with {count} in {seconds:.0f} s")
         if prompt or not quick:
-            self._checks[kernels, prompt] = Check(prompt, reading.error, own), reading.calls
+            self._checks[kernels, prompt] = Check(prompt, reading.error, own, reading.calls)
         return accuracy.complaint(reading.error, own)
 
     def _own_error(self, prompt: int | None) -> Error:
@@ -161,56 +206,26 @@ class Vetting:
             self._own_errors[prompt] = error
         return self._own_errors[prompt]
 
-    def _make_faster(self, alone: Mapping[Task, Measurement], other_prompt: int | None) -> None:
-        """While the model does not beat its rival, what may mend that is tried however late."""
-        waiting = self._stage.rivals(self._phase)
-        rivals = [EAGER]
-        while waiting and len(rivals) == 1:
-            rivals += filter(self._builds, [waiting.pop(0)])
-
-        def behind() -> bool:
-            return speedup(*self._race([self.choice, rivals[-1]])).verdict != "faster"
-
-        def saving(each: Task) -> float:
-            return self._placements[each].calls * (alone[each].baseline_us - alone[each].time_us)
-
+    @contextlib.contextmanager
+    def _timing(self) -> Iterator[None]:
+        """A fault that shows only now and then cannot be traced to one kernel."""
         try:
-            doubtful = tuple(k for k in self._kept if alone[k].speedup.verdict != "faster")
-            if doubtful and doubtful != self._kept and behind():
-                self._try_without(doubtful)
-            if self._kept and behind():
-                self._try_without(self._kept)
-            if other_prompt and self._kept and self._has_time_for("a prompt of another length"):
-                self._make_right(other_prompt)
-            for name in waiting:
-                if self._has_time_for(f"the rival {name}") and self._builds(name):
-                    rivals.append(name)
-            for each in sorted(self._kept, key=saving):
-                untried = each in self._kept and self._placements[each].gain is None
-                if untried and self._has_time_for(f"the model without {each.label}"):
-                    self._try_without((each,))
-            self._make_right(None)
-            if not self.proof.failure:
-                self._measure(rivals)
+            yield
         except Rejection as failure:
             if failure.status is Status.OUT_OF_MEMORY or not self._kept:
                 raise self._stage.unusable("be timed", failure) from None
             self._drop(self._kept, Fate.WRONG, f"the model failed while timed: {gist(failure)}")
             self._make_right(None)
-            try:
-                self._measure(rivals)
-            except Rejection as again:
-                raise self._stage.unusable("be timed", again) from None
-        for name in rivals:
-            self._stage.forget(name, self._phase)
 
     def _builds(self, rival: str) -> bool:
         self._observer.doing(f"{self._phase}: building {rival}")
+        start = time.monotonic()
         try:
             self._stage.warm(rival, self._phase)
         except Rejection as failure:
             self._observer.warning(f"{rival} does not run in {self._phase}: {gist(failure)}")
             return False
+        self._observer.note(f"{self._phase}: built {rival} in {time.monotonic() - start:.0f} s")
         return True
 
     def _try_without(self, group: Kernels) -> None:
@@ -229,13 +244,13 @@ class Vetting:
             self._drop(group, Fate.NO_GAIN, _no_gain(len(group), gain))
         self._stage.forget(pair[gain.verdict == "faster"], self._phase)
 
-    def _measure(self, rivals: Sequence[str]) -> None:
+    def _measure(self) -> None:
         """From fresh samples, which took no part in choosing the kernels."""
-        own, *others = self._race([self.choice, *rivals])
+        own, *others = self._race([self.choice, *self._rivals])
         self.proof.time_us = median(own) * 1e6
         peers = [
             Peer(name, median(times) * 1e6, speedup(own, times))
-            for name, times in zip(rivals, others, strict=True)
+            for name, times in zip(self._rivals, others, strict=True)
         ]
         self.proof.rivals = sorted(peers, key=lambda peer: peer.speedup.ratio)
 
@@ -244,7 +259,7 @@ class Vetting:
         for entrant in entrants:
             self._stage.warm(entrant, self._phase)
         times: list[list[float]] = [[] for _ in entrants]
-        end = time.monotonic() + _RACE_S
+        end = time.monotonic() + RACE_S
         for rounds in range(_ROUNDS):
             if rounds >= 2 * FEWEST_PAIRS and time.monotonic() > end:
                 break

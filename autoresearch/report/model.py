@@ -10,7 +10,7 @@ from autoresearch.model.inventory import Inventory
 from autoresearch.report import wording
 from autoresearch.search.progress import Standing
 from autoresearch.search.session import Result
-from autoresearch.text import printable
+from autoresearch.text import counted, printable
 
 _NAMES_SHOWN = 4
 _SCOPE = (
@@ -49,7 +49,7 @@ class Total:
 
     @property
     def label(self) -> str:
-        return f"{self.tokens} token{'s' * (self.tokens != 1)}"
+        return counted(self.tokens, "token")
 
     @property
     def text(self) -> str:
@@ -106,10 +106,10 @@ def usage(standing: Standing, subject: Subject | None) -> list[tuple[str, str]]:
     """Lines to go under a workload's verdict."""
     if subject is None:
         return []
-    calls = subject.demands[standing.workload].calls
+    calls = counted(subject.demands[standing.workload].calls, "call")
     if subject.whole:
-        return [("model", f"{calls} call{'s' * (calls != 1)} a request")]
-    text = f"{calls} call{'s' * (calls != 1)} a step"
+        return [("model", f"{calls} a request")]
+    text = f"{calls} a step"
     if standing.champion and (names := standing.champion.findings.stored):
         part = "" if standing.baseline else "part of "
         text += f"; right on {part}the real weights of {', '.join(names)}"

@@ -10,7 +10,7 @@ from autoresearch.model.scenario import DECODE, Scenario
 from autoresearch.report.model import Table, patterns, percent
 from autoresearch.report.wording import duration
 from autoresearch.search.session import Result
-from autoresearch.text import printable
+from autoresearch.text import counted, printable
 from autoresearch.trial import Speedup
 
 _REST_SHOWN = 8
@@ -61,7 +61,8 @@ def details(proof: Proof) -> list[tuple[str, str]]:
     lines = []
     for phase in proof.phases:
         for check in phase.checks:
-            where = f", at {check.prompt} tokens" if check.prompt else ""
+            ran = counted(sum(check.calls.values()), "kernel call")
+            where = f", at {check.prompt} tokens, with {ran}" if check.prompt else ""
             own = f"the original's own is {check.own_error.overall:.3g}"
             text = f"{phase.name}{where}: {check.error.overall:.3g} against the reference; {own}"
             lines.append(("error", text))
@@ -122,7 +123,7 @@ def _phase_summary(phase: Phase, proof: PhaseProof | None) -> dict[str, Any]:
 
 
 def _title(phase: Phase, survey: Survey) -> str:
-    tokens = f" of {phase.tokens} token{'s' * (phase.tokens != 1)}" * bool(phase.tokens)
+    tokens = f" of {counted(phase.tokens, 'token')}" * bool(phase.tokens)
     parts = [
         f"{duration(phase.time_us)} {'on the device' if survey.measured else 'estimated'}",
         f"no task covers {percent(_uncovered(phase))}",
@@ -154,7 +155,7 @@ def _phase_verdict(phase: PhaseProof) -> str:
     if phase.failure:
         return f"cannot be used, since even with no kernel {phase.failure}"
     if not phase.rivals:
-        return f"right with {len(phase.kept)} kernel{'s' * (len(phase.kept) != 1)}, and untimed"
+        return f"right with {counted(len(phase.kept), 'kernel')}, and untimed"
     best, bare = phase.rivals[0], ", with no kernel of ours" * (not phase.kept)
     return f"{_VERDICTS[phase.verdict]}: {_interval(best.speedup)} the speed of {best.name}{bare}"
 
@@ -164,7 +165,7 @@ def _account(placement: Placement) -> str:
         return "not searched, or no kernel passed"
     if placement.fate is not Fate.KEPT:
         return placement.reason
-    ran = f"ran {placement.calls} time{'s' * (placement.calls != 1)}"
+    ran = f"ran {counted(placement.calls, 'time')}"
     return f"{ran}; {_interval(placement.gain)} the model without it" if placement.gain else ran
 
 

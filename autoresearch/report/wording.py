@@ -11,6 +11,7 @@ from autoresearch.search.delivery import Delivery
 from autoresearch.search.population import Member, Population
 from autoresearch.search.progress import Standing
 from autoresearch.task import Task
+from autoresearch.text import counted
 from autoresearch.trial import Findings, Measurement, Params, Resources
 
 _OVERLAP = (
@@ -74,7 +75,7 @@ def fate(member: Member) -> str:
         return "not tried yet"
     check = "passed the full check" if member.verified else "quick check only"
     speed = f"{member.best.speedup:.3f}× the baseline" if member.best.speedup else "untimed"
-    return f"{speed} after {member.tried} trial{'s' * (member.tried != 1)}; {check}"
+    return f"{speed} after {counted(member.tried, 'trial')}; {check}"
 
 
 def rewrite_fate(rewrite: Rewrite, population: Population) -> str:

@@ -106,7 +106,7 @@ class Search:
         if not session.open(study):
             session.observer.note(f"no kernel serves {study.standing.workload.label}")
             return True
-        study.propose(1, spare=False)
+        study.propose(self._meter.trials_left / len(self._studies), spare=False)
         try:
             session.measure_baseline(study)
         except (UsageError, Rejection) as error:  # The other workloads may be sound.
