@@ -253,7 +253,7 @@ extern "C" __global__ __launch_bounds__(THREADS) void attention_step(
     else finish(item, sum);
   }
   // Others may read this row meanwhile, but they use their own copy of it.
-  if (split == 0 && member == 0 && threadIdx.x < DIM / 4) {
+  if (split == 0 && member == 0 && threadIdx.x < DIM / 4 && (u32)place < seq) {
     const int which = threadIdx.x / (DIM / 8), chunk = threadIdx.x % (DIM / 8);
     (which ? caches[1] : caches[0])[place * (DIM / 8) + chunk] = shared.rows[HEADS + which][chunk];
   }

@@ -99,7 +99,8 @@ def attend(
     batch, at = cache // kv_heads, tl.load(position)
     mask += batch * seq
     lanes, dims = tl.arange(0, BLOCK), tl.arange(0, WIDTH)[None, :]
-    starts = (split == 0) & tl.load(mask + at)
+    fits = (at >= 0) & (at < seq)
+    starts = (split == 0) & tl.load(mask + at, fits, 0)
 
     member = own % tiles * HEIGHT + tl.arange(0, HEIGHT)[:, None]
     head, single = cache * GROUP + member, tl.zeros((1, 1), tl.int32)
@@ -126,7 +127,7 @@ def attend(
         shown = tl.load(mask + corners + lanes[None, :], corners + lanes[None, :] < seq, 0)
         begin = tl.minimum(begin, tl.min(tl.where(shown, corners, seq)))
         end = tl.maximum(end, tl.max(tl.where(shown, corners + 1, 0)))
-    if tl.program_id(0) % (splits * tiles) == 0:
+    if fits & (tl.program_id(0) % (splits * tiles) == 0):
         tl.store(k_cache + at * DIM + dims, key, dims < DIM)
         tl.store(v_cache + at * DIM + dims, value, dims < DIM)
 
