@@ -19,7 +19,7 @@ from autoresearch.export.best import standalone
 from autoresearch.kernel import Candidate, Kernel
 from autoresearch.model.kit import Kit, Piece
 from autoresearch.model.record import Error
-from autoresearch.model.scenario import Input
+from autoresearch.model.scenario import Input, Scenario
 from autoresearch.proof.accuracy import complaint, error_of
 
 from . import scripted_judge
@@ -248,7 +248,7 @@ def test_a_language_models_kernel_goes_into_the_model(script):
 def test_a_run_keeps_its_model_and_asks_again_about_remote_code(script, capfd):
     script.sites = {"decode": [HEAD]}
     Path("m").mkdir()
-    Path("m/config.json").touch()
+    Path("m/config.json").write_text('{"model_type": "own"}')
     trust = "model.trust_remote_code=true"
     assert model(trust, source="m") == 0
     for words, cause in [
@@ -292,6 +292,36 @@ def test_bad_keys(script, word, cause, capfd):
     assert model(word) == 2
     assert cause in capfd.readouterr().err
     assert (script.loads, os.listdir()) == (0, [])
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        (b'{"model_type": "llama",\n}', "line 2 column 1"),
+        ('{"model_type": "llama"}'.encode("utf-8-sig"), "no byte order mark"),
+        ('{"model_type": "llama"}'.encode("utf-16"), "in UTF-8"),
+        (b'{"hidden_size": 64}', "names no model_type"),
+        (b"[]", "names no model_type"),
+    ],
+)
+def test_a_config_that_the_libraries_would_not_read(script, content, cause, capfd):
+    Path("config.json").write_bytes(content)
+    assert model(source=".") == 2
+    assert cause in capfd.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("asked", "fitted"),
+    [
+        ((60, 30, 500), (60, 30, 100)),
+        ((512, 8, None), (92, 8, 100)),
+        ((512, 64, 600), (50, 50, 100)),
+        ((10, 200, None), (10, 90, 100)),
+    ],
+)
+def test_a_request_is_cut_to_the_models_positions(asked, fitted):
+    got = Scenario("", 1, *asked).within(100)
+    assert (got.prompt, got.generate, got.cache_tokens) == fitted
 
 
 @pytest.mark.parametrize(

@@ -11,21 +11,24 @@ import msgspec
 
 from autoresearch.dtypes import BYTES, DTYPES, canonical_dtype
 from autoresearch.errors import UsageError, unknown
+from autoresearch.model.pretrained import KINDS, check_config
 from autoresearch.model.scenario import DECODE, FORWARD, PREFILL, Input, Scenario
 
 _HUB_NAME = re.compile(r"(?:https?://(?:huggingface|hf)\.co/)?(\w[\w.-]*(?:/\w[\w.-]*)?)/?")
 _PHASES = (PREFILL, DECODE, FORWARD)
 _MOST = 1 << 24
-_KINDS = "give a hub name, a folder with a config.json, FILE.py:FUNCTION or FILE.gguf"
 
 
 def source_of(text: str) -> str | None:
     """As `Scenario.source` wants it. None for what is, or is meant to be, a GGUF file."""
     path = Path(os.path.abspath(os.path.expanduser(text)))
     if os.path.isdir(path):
-        if not os.path.isfile(path / "config.json") and not any(path.glob("*.gguf")):
-            raise UsageError(f"the folder {text} has no config.json: {_KINDS}")
-        return str(path) if os.path.isfile(path / "config.json") else None
+        if os.path.isfile(path / "config.json"):
+            check_config(path / "config.json")
+            return str(path)
+        if not any(path.glob("*.gguf")):
+            raise UsageError(f"the folder {text} has no config.json: {KINDS}")
+        return None
     if factory := Scenario(str(path)).factory:
         if not os.path.isfile(factory[0]):
             raise UsageError(f"there is no file {factory[0]}: check the path")
@@ -39,7 +42,7 @@ def source_of(text: str) -> str | None:
     if os.path.isfile(path) or path.suffix.lower() == ".gguf":
         return None
     if not (named := _HUB_NAME.fullmatch(text.strip())):
-        raise UsageError(f"there is no file or folder {text}, and that is no hub name: {_KINDS}")
+        raise UsageError(f"there is no file or folder {text}, and that is no hub name: {KINDS}")
     return named[1]
 
 

@@ -1,6 +1,7 @@
 """The `model` group of keys: which model, and the work that it is to do faster."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from typing import Self
 
 PREFILL, DECODE, FORWARD = "prefill", "decode", "forward"
 """A step of each: the prompt up to its last logits; one token; one call of any other module."""
@@ -43,6 +44,13 @@ class Scenario:
     def steps(self, phase: str) -> int:
         """In one request."""
         return self.generate if phase == DECODE else 1
+
+    def within(self, positions: int) -> Self:
+        """For a language model that has only so many."""
+        if self.prompt + self.generate <= positions:
+            return replace(self, cache=self.cache and min(self.cache, positions))
+        generate = min(self.generate, max(positions - self.prompt, positions // 2))
+        return replace(self, prompt=positions - generate, generate=generate, cache=None)
 
     @property
     def factory(self) -> tuple[str, str] | None:

@@ -114,11 +114,7 @@ def _fitted(scenario: Scenario, model: Module) -> Scenario:
     """With no more tokens than the model has positions for."""
     settings = getattr(model, "args", None)
     most = getattr(settings, "n_positions", 0) or getattr(settings, "max_position_embeddings", 0)
-    if not most or scenario.prompt + scenario.generate <= most:
-        return scenario
-    generate = min(scenario.generate, most // 2)
-    prompt = min(scenario.prompt, most - generate)
-    return dataclasses.replace(scenario, prompt=prompt, generate=generate)
+    return scenario.within(most) if most else scenario
 
 
 def _drawn(wanted: Input, model: Module) -> mx.array:

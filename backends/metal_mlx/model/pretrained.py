@@ -10,13 +10,12 @@ from mlx.utils import tree_map
 
 from autoresearch.errors import UsageError
 from autoresearch.model.factory import in_one_line
+from autoresearch.model.pretrained import VECTOR_NOISE, bad_weights, needs_remote_code, not_fetched
 from autoresearch.model.scenario import Scenario
 
 from .recognition import Module
 
-_RANDOM = "model.random_weights=true"
 _WEIGHTS = "model*.safetensors"
-_VECTOR_NOISE = 0.05
 
 
 def require_mlx_lm() -> None:
@@ -38,37 +37,25 @@ def load(scenario: Scenario) -> Module:
         cause = in_one_line(error)
         raise UsageError(f"the config.json of {source} cannot be read: {cause}") from None
     if is_remote and not scenario.trust_remote_code:
-        raise UsageError(
-            f"{source} needs its own Python code to be run: read that code, and if you trust it, "
-            "add model.trust_remote_code=true"
-        )
+        raise needs_remote_code(source)
     files = ["*.json", *["*.py"] * is_remote]
     if scenario.random_weights:
         return _random(_build(scenario, _folder(source, files), strict=False), config)
     if not any(_folder(source, [*files, _WEIGHTS]).glob(_WEIGHTS)):
-        raise UsageError(
-            f"{source} has no weights that mlx-lm reads ({_WEIGHTS}): add them, or tune its "
-            f"architecture with {_RANDOM}"
-        )
+        raise bad_weights(f"{source} has no weights that mlx-lm reads ({_WEIGHTS})")
     return _build(scenario, folder, strict=True)
 
 
 def _folder(source: str, files: list[str]) -> Path:
     if Path(source).is_dir():
         return Path(source)
-    from huggingface_hub import errors, snapshot_download, utils
+    from huggingface_hub import snapshot_download, utils
 
     utils.disable_progress_bars()
     try:
         return Path(snapshot_download(source, allow_patterns=files))
-    except errors.GatedRepoError:
-        mend = "ask for access on the hub, and run `hf auth login`"
-        raise UsageError(f"{source} is gated: {mend}") from None
     except Exception as error:
-        raise UsageError(
-            f"there is no model {source}, or the hub cannot be reached ({in_one_line(error)}): "
-            "give a hub name, a folder, FILE.py:FUNCTION or a GGUF file"
-        ) from None
+        raise not_fetched(source, error) from None
 
 
 def _build(scenario: Scenario, folder: Path, *, strict: bool) -> Module:
@@ -85,9 +72,8 @@ def _random(model: Module, config: dict[str, Any]) -> Module:
     """In the dtype and the quantisation that `config` names."""
 
     def stirred(weight: mx.array) -> mx.array:
-        # Biases of 0 and gains of 1 would hide a kernel that skips them.
         is_vector = weight.ndim == 1 and mx.issubdtype(weight.dtype, mx.floating)
-        return weight + _VECTOR_NOISE * mx.random.normal(weight.shape) if is_vector else weight
+        return weight + VECTOR_NOISE * mx.random.normal(weight.shape) if is_vector else weight
 
     model.update(tree_map(stirred, model.parameters()))
     named = config.get("dtype") or config.get("torch_dtype")
