@@ -4,6 +4,9 @@ A model takes the workload, `low` (which rounds to its dtype), a set of switches
 """
 
 import math
+import random
+from types import SimpleNamespace
+from unittest import mock
 
 import numpy as np
 
@@ -16,11 +19,12 @@ def drawn(workload, distribution, seed=0):
     arrays, generator = NumpyArrays(), np.random.default_rng(seed)
     arrays.normal = lambda count, _: generator.standard_normal(count, np.float32)
     values = SecretValues(arrays, workload.dtype, distribution)
-    return values, workload.generate(values)
+    with mock.patch("secrets.SystemRandom", return_value=random.Random(seed)):
+        return values, workload.generate(values)
 
 
 def widened(inputs, dtype):
-    return [x if type(x) is float or x.dtype.kind in "iu" else x.astype(dtype) for x in inputs]
+    return [x if type(x) is float or x.dtype.kind in "iub" else x.astype(dtype) for x in inputs]
 
 
 def summed(x, low, switches):
@@ -125,8 +129,8 @@ def rope(task, low, switches, x, cos, sin):
     return y
 
 
-def flash(task, low, switches, q, k, v, visible):
-    """Tiles of 64 keys with a running maximum. Each query sees `visible` keys."""
+def flash(task, low, switches, q, k, v, visible, mask=True, scale=None):
+    """Tiles of 64 keys with a running maximum. A query sees `visible` keys, where `mask` does."""
     heads = np.arange(task.heads)
     reads = heads % task.kv_heads if "wrong kv head" in switches else heads // task.group
     k, v = k[:, reads], v[:, reads]
@@ -134,14 +138,16 @@ def flash(task, low, switches, q, k, v, visible):
         visible + ("sees one more" in switches) - ("sees one less" in switches) * (visible > 70)
     )
     factor = math.log2(math.e) / math.sqrt(task.head_dim + ("wrong scale" in switches) * 8)
+    factor = math.log2(math.e) * scale if scale else factor
+    shown = (np.arange(task.seq) < visible) & mask
     if "scales q first" in switches:
         q, factor = low(q * factor), 1
-    top = np.full((*q.shape[:3], 1), 0 if switches & {"starts at 0", "no max"} else -np.inf, "f4")
+    top = np.full((*q.shape[:3], 1), 0 if switches & {"starts at 0", "no max"} else -1e30, "f4")
     total = out = 0
     for start in range(0, task.seq, 64):
         tile = slice(start, start + 64)
         scores = product(q, k[:, :, tile], low, switches - {"16-bit sums"}) * factor
-        scores = np.where(np.arange(task.seq)[tile] < visible, scores, -np.inf)
+        scores = np.where(shown[..., tile], scores, -np.inf)
         new = top if "no max" in switches else np.maximum(top, scores.max(-1, keepdims=True))
         weights, decay = np.exp2(scores - new), np.exp2(top - new)
         total = total * decay + weights.sum(-1, keepdims=True)
@@ -160,3 +166,106 @@ def decode_attention(task, low, switches, q, k, v, lengths):
     lengths = lengths[:1] if "the first length" in switches else lengths
     visible = task.seq if "ignores lengths" in switches else lengths[:, None, None, None]
     return flash(task, low, switches, q, k, v, visible)
+
+
+def normed(norm, low, switches, x, weight=None, *rest):
+    """Over the last axis. `rest` is the bias, if there is one, and eps."""
+    if norm == "none" or "no norm" in switches:
+        return x
+    rows, task = x.reshape(-1, x.shape[-1]), SimpleNamespace(cols=x.shape[-1])
+    if norm == "layer":
+        return layernorm(task, low, switches, rows, weight, *rest).reshape(x.shape)
+    weight = weight + (norm == "rms_offset" and "no offset" not in switches)
+    weight = low(weight) if "rounds each step" in switches else weight
+    return add_rmsnorm(task, low, switches, rows, 0, weight, *rest)[0].reshape(x.shape)
+
+
+def normed_products(task, low, switches, inputs, endings):
+    named = {each.name: value for each, value in zip(task.inputs, inputs, strict=True)}
+    step = low if "rounds each step" in switches else np.asarray
+    x = low(normed(task.norm, low, switches, inputs[0], *(named[o.name] for o in task.norm_inputs)))
+    if "drops the last" in switches:
+        x[:, -1] = 0
+    for end in endings:
+        weight = named["w" + end].T if task.options.get("layout") == "plain" else named["w" + end]
+        bias = named.get("bias" + end, 0) * (f"no bias{end}" not in switches)
+        yield step(step(product(x, weight, low, switches)) + bias)
+
+
+def activated(activation, switches, x):
+    if "other gelu" in switches:
+        activation = "gelu" if activation == "gelu_tanh" else "gelu_tanh"
+    match activation:
+        case "silu":
+            return silu(x, switches)
+        case "gelu":
+            return x * (1 + np.vectorize(math.erf)(x / math.sqrt(2)).astype("f4")) / 2
+        case "gelu_tanh":
+            return x * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3))) / 2
+    return np.maximum(x, 0) if activation == "relu" else x
+
+
+def fused_linear(task, low, switches, *inputs):
+    step = low if "rounds each step" in switches else np.asarray
+    parts = [*normed_products(task, low, switches, inputs, ["", "_up"][: 1 + task.gate])]
+    y, *up = parts[::-1] if "swapped" in switches else parts
+    residual = inputs[-1 - len(task.norm_inputs)] if task.residual else 0
+    if "adds the residual first" in switches:
+        y, residual = y + residual, 0
+    y = step(step(activated(task.activation, switches, y)) * math.prod(up))
+    return y + residual * ("no residual" not in switches)
+
+
+def fused_qkv(task, low, switches, *inputs):
+    q, k, v = normed_products(task, low, switches, inputs, ["_q", "_k", "_v"])
+    return (q, v, k) if "swapped" in switches else (q, k, v)
+
+
+def rotated(task, low, switches, x, cos, sin):
+    step = low if "rounds each step" in switches else np.asarray
+    places = np.arange(task.head_dim)
+    interleaved = (task.rope == "interleaved") != ("other pairing" in switches)
+    first, second = places.reshape(-1, 2).T if interleaved else places.reshape(2, -1)
+    turned = np.empty_like(x)
+    turned[..., first], turned[..., second] = -x[..., second], x[..., first]
+    if "half of the angles" in switches:
+        cos, sin = cos.copy(), sin.copy()
+        cos[:, second], sin[:, second] = cos[:, first], sin[:, first]
+    rows = slice(1 if "the first row's angles" in switches else None)
+    sin = -sin if "turns backwards" in switches else sin
+    return step(x * cos[rows, None, None]) + step(turned * sin[rows, None, None])
+
+
+def attention_step(task, low, switches, q, k, v, k_cache, v_cache, position, mask, scale, *rest):
+    step = low if "rounds each step" in switches else np.asarray
+
+    def treated(x, which):
+        which = 0 if "one norm weight" in switches else which
+        norm = [] if task.norm == "none" else [rest[which - 3], rest[-1]]
+        x = step(normed(task.norm, low, switches, x, *norm))
+        return low(x if task.rope == "none" else rotated(task, low, switches, x, *rest[:2]))
+
+    def written(cache, row, at=position[0]):
+        cache = cache.copy()
+        cache[:, :, at] = row[:, :, 0]
+        return cache
+
+    q, key = treated(q, 0), treated(k, 1)
+    keys, values = written(k_cache, key), written(v_cache, v)
+    seen = (k_cache, v_cache) if "reads before it writes" in switches else (keys, values)
+    visible = position[0] + 1 if "stops at the position" in switches else task.seq
+    if "mask as a length" in switches:
+        mask = np.arange(task.seq) < mask.sum(-1, keepdims=True)
+    if "always sees itself" in switches:
+        mask = mask | (np.arange(task.seq) == position)
+    mask = (mask[:1] if "the first mask" in switches else mask)[:, None, None]
+    scale = None if "usual scale" in switches else scale
+    o = flash(task, low, switches, q, *seen, visible, mask | ("no mask" in switches), scale)
+    stored_keys = {
+        "writes no key": k_cache,
+        "writes the raw key": written(k_cache, k),
+        "writes one place early": written(k_cache, key, position[0] - 1),
+        "writes twice": written(keys, key, position[0] - 1),
+    }
+    keys = next((stored_keys[switch] for switch in switches & stored_keys.keys()), keys)
+    return o, keys, v_cache if "writes no value" in switches else values

@@ -32,10 +32,32 @@ CASES = {
         {"batch": 1, "heads": 4, "kv_heads": 2, "seq": 200, "head_dim": 64},
         {"batch": 2, "heads": 1, "kv_heads": 1, "seq": 136, "head_dim": 80, "causal": False},
     ],
+    "attention_step": [
+        {"batch": 1, "heads": 4, "kv_heads": 1, "seq": 300, "head_dim": 64},
+        {"batch": 3, "heads": 2, "kv_heads": 2, "seq": 70, "head_dim": 80}
+        | {"rope": "interleaved", "norm": "rms_offset"},
+        {"batch": 2, "heads": 3, "kv_heads": 1, "seq": 40, "head_dim": 32}
+        | {"rope": "none", "norm": "rms"},
+    ],
     "cross_entropy": [ROWS, LONG_ROWS],
     "decode_attention": [
         {"batch": 1, "heads": 4, "kv_heads": 1, "seq": 1000, "head_dim": 128},
         {"batch": 3, "heads": 2, "kv_heads": 2, "seq": 150, "head_dim": 80},
+    ],
+    "fused_linear": [
+        {"m": m, "n": 38, "k": 264, **options}
+        for m in (1, 5)
+        for options in (
+            {"norm": "rms", "gate": True, "activation": "silu"},
+            {"norm": "rms_offset", "gate": True, "bias": True, "activation": "gelu"},
+            {"norm": "layer", "bias": True, "activation": "gelu_tanh", "layout": "plain"},
+            {"residual": True, "activation": "relu"},
+        )
+    ],
+    "fused_qkv": [
+        {"m": m, "n_q": 38, "n_kv": 9, "k": 264, **options}
+        for m in (1, 5)
+        for options in ({"norm": "rms"}, {"norm": "layer", "bias": True})
     ],
     "gemm": [
         {"m": 200, "n": 264, "k": 136},
@@ -211,6 +233,10 @@ HUGE = [
     ("quant_matmul", {"m": 1, "n": 524289, "k": 4096, "format": "q8_0"}),
     ("swiglu_mlp", {"m": 524289, "dim": 4096, "hidden": 8}),
     ("swiglu_mlp", {"m": 524289, "dim": 8, "hidden": 4096}),
+    ("fused_linear", {"m": 1, "n": 524289, "k": 4096}),
+    ("fused_linear", {"m": 1, "n": 524289, "k": 4096, "layout": "plain"}),
+    ("fused_qkv", {"m": 1, "n_q": 524289, "n_kv": 8, "k": 4096}),
+    ("attention_step", {"batch": 2049, "heads": 8, "kv_heads": 8, "seq": 1024, "head_dim": 128}),
     ("rope", {"batch": 8193, "heads": 16, "seq": 128, "head_dim": 128}),
     ("attention", {"batch": 65537, "heads": 8, "kv_heads": 8, "seq": 32, "head_dim": 128}),
     ("decode_attention", {"batch": 2049, "heads": 8, "kv_heads": 8, "seq": 1024, "head_dim": 128}),

@@ -14,6 +14,8 @@ from .task_models import drawn, widened
 
 HALVES = ("float16", "bfloat16")
 EACH_STEP = ["", "rounds each step"]
+GATED = {"norm": "rms", "gate": True, "activation": "silu"}
+BIASED = {"norm": "layer", "bias": True}
 HONEST = [
     ("layernorm", {}, [*EACH_STEP, "one shifted pass"]),
     ("add_rmsnorm", {}, EACH_STEP),
@@ -27,6 +29,15 @@ HONEST = [
     ("attention", {}, ["", "scales q first"]),
     ("attention", {"causal": False}, ["", "scales q first"]),
     ("decode_attention", {}, ["", "scales q first"]),
+    ("fused_linear", {"residual": True}, EACH_STEP),
+    ("fused_linear", GATED, EACH_STEP),
+    ("fused_linear", GATED | {"norm": "rms_offset", "activation": "gelu_tanh"}, EACH_STEP),
+    ("fused_linear", BIASED | {"activation": "gelu", "layout": "plain"}, EACH_STEP),
+    ("fused_linear", BIASED | {"activation": "relu", "gate": True, "residual": True}, EACH_STEP),
+    ("fused_qkv", {"norm": "rms", "bias": True}, EACH_STEP),
+    ("attention_step", {}, [*EACH_STEP, "scales q first"]),
+    ("attention_step", {"rope": "interleaved", "norm": "rms"}, [*EACH_STEP, "scales q first"]),
+    ("attention_step", {"rope": "none", "norm": "rms_offset"}, EACH_STEP),
 ]
 MANY_ROWS = {"rows": 1024, "cols": 1000}
 LONG = {"batch": 1, "heads": 2, "kv_heads": 1, "seq": 700, "head_dim": 64}
@@ -83,6 +94,43 @@ WRONG = [
     ("decode_attention", {}, "the first length", "small"),
     ("decode_attention", CACHE, "sees one more", "small"),
     ("decode_attention", CACHE, "sees one less", "peaked"),
+    ("fused_linear", GATED, "no norm", "normal"),
+    ("fused_linear", GATED, "no eps", "small"),
+    ("fused_linear", GATED, "swapped", "normal"),
+    ("fused_linear", GATED, "gelu", "normal"),
+    ("fused_linear", GATED | {"n": 2000}, "exp over exp", "large"),
+    ("fused_linear", GATED | {"bias": True}, "no bias_up", "normal"),
+    ("fused_linear", {"norm": "rms_offset"}, "no offset", "normal"),
+    ("fused_linear", BIASED, "no mean", "negative"),
+    ("fused_linear", BIASED, "one pass", "shifted"),
+    ("fused_linear", {"k": 2048}, "drops the last", "normal"),
+    ("fused_linear", {"residual": True}, "no residual", "normal"),
+    ("fused_linear", {"residual": True, "activation": "relu"}, "adds the residual first", "normal"),
+    ("fused_qkv", {}, "swapped", "normal"),
+    ("fused_qkv", BIASED, "no bias_k", "normal"),
+    ("fused_qkv", {"norm": "rms"}, "no eps", "small"),
+    *(
+        ("attention_step", {}, bug, "normal")
+        for bug in (
+            *("writes no key", "writes no value", "writes the raw key", "writes one place early"),
+            *("writes twice", "reads before it writes", "wrong kv head", "no rescaling"),
+            *("other pairing", "turns backwards", "half of the angles", "the first row's angles"),
+        )
+    ),
+    *(
+        ("attention_step", {}, bug, "scattered")
+        for bug in (
+            *("no mask", "the first mask", "mask as a length"),
+            *("stops at the position", "always sees itself"),
+        )
+    ),
+    ("attention_step", CACHE, "reads before it writes", "peaked"),
+    ("attention_step", {"rope": "interleaved"}, "other pairing", "normal"),
+    ("attention_step", {}, "usual scale", "negative"),
+    ("attention_step", {}, "no max", "full, large"),
+    ("attention_step", {"norm": "rms"}, "one norm weight", "normal"),
+    ("attention_step", {"norm": "rms"}, "no eps", "small"),
+    ("attention_step", {"norm": "rms_offset"}, "no offset", "normal"),
 ]
 TOO_FEW_BITS = [
     (HALVES, "reduce", {}, "16-bit sums", "normal"),
@@ -93,6 +141,10 @@ TOO_FEW_BITS = [
     (["float16"], "add_rmsnorm", {}, "16-bit squares", "large"),
     (["float32"], "swiglu_mlp", {}, "tf32", "normal"),
     (["float32"], "attention", {}, "tf32", "normal"),
+    (HALVES, "fused_linear", {"k": 16424}, "16-bit sums", "normal"),
+    (["float16"], "fused_linear", GATED, "16-bit squares", "large"),
+    (["float32"], "fused_linear", {}, "tf32", "normal"),
+    (["float32"], "fused_linear", {"activation": "gelu"}, "other gelu", "normal"),
 ]
 
 

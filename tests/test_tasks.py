@@ -1,6 +1,8 @@
 """The tasks' references, counts and sizes, and what the engine makes of their operands."""
 
+import copy
 import math
+import re
 import secrets
 
 import numpy as np
@@ -16,10 +18,12 @@ from autoresearch.judge import cases, referee
 from autoresearch.judge.mailbox import Mailbox, create_mailbox, roll_into
 from autoresearch.judge.values import DISTRIBUTIONS
 from autoresearch.kernel import Candidate, Kernel
-from autoresearch.loader import Loaded
+from autoresearch.loader import Loaded, with_mutable_inputs
 from autoresearch.numpy_arrays import NumpyArrays
 from autoresearch.task import Operand
 from autoresearch.tasks import attention, cross_entropy, swiglu_mlp
+from autoresearch.tasks.fused_linear import ACTIVATIONS, FusedLinear
+from autoresearch.tasks.fused_qkv import FusedQkv
 
 from .task_models import drawn, widened
 
@@ -29,6 +33,14 @@ SMALL = [
     variant.resized(task.awkward_sizes()[0])
     for task in USUAL.values()
     for variant in (task, *task.variants())
+]
+EVERY_PART = {"norm": "rms", "bias": True, "gate": True, "residual": True}
+SMALL += [
+    *(
+        FusedLinear(m=3, n=7, k=45, dtype="float16", activation=a, **EVERY_PART)
+        for a in ACTIVATIONS
+    ),
+    FusedQkv(m=3, n_q=7, n_kv=5, k=45, dtype="float16", norm="layer", bias=True),
 ]
 
 
@@ -78,6 +90,11 @@ def by_torch(task, *inputs):
                 for q, k, v, length in zip(x, *rest, strict=True)
             ]
             return [torch.stack(each)]
+        case "fused_linear" | "fused_qkv" | "attention_step":
+            framework = catalogue.baselines(CudaTriton(), task)[0]
+            run = Loaded(framework, {}).bind(Candidate(framework, {}), task)
+            result = with_mutable_inputs(run, task)(x, *copy.deepcopy(rest))
+            return result if type(result) is tuple else [result]
 
 
 @pytest.mark.triton
@@ -106,7 +123,9 @@ def test_the_referee_rules_alike_in_small_chunks(workload, tmp_path, monkeypatch
         after = mailbox.fetch(workload, "inputs")
         assert sum(map(np.count_nonzero, map(np.not_equal, before, after))) == 1
     roll_into(workload, before, after, 12345)
-    expected = workload.reference(arrays.xp, *widened(before, np.float64), *dealt.scalars.values())
+    names = (operand.name for operand in workload.array_inputs)
+    named = dict(zip(names, widened(before, np.float64), strict=True)) | dealt.scalars
+    expected = workload.reference(arrays.xp, *(named[each.name] for each in workload.inputs))
     for module in (referee, attention, cross_entropy, swiglu_mlp):
         monkeypatch.setattr(module, "CHUNK_ELEMENTS", 1000)
     mailbox.post(workload, "outputs", [output.value for output in expected])
@@ -116,7 +135,8 @@ def test_the_referee_rules_alike_in_small_chunks(workload, tmp_path, monkeypatch
     mailbox.open(workload, "outputs")[-1].reshape(-1)[-1] += 1
     for repeated in (False, None):  # Repeating a wrong answer does not make it right.
         ruling = judge.rule(0, 12345)
-        assert (ruling.repeated, "off in 1 of" in ruling.complaint) == (repeated, True)
+        assert ruling.repeated == repeated
+        assert re.search("off in 1 of|changed in 1 elements", ruling.complaint)
 
 
 def test_packed_integers_roll_by_whole_rows():
