@@ -14,13 +14,14 @@ import pytest
 import autoresearch
 from autoresearch.backends.cpu_c.backend import CpuC
 from autoresearch.cli.main import main
-from autoresearch.errors import UsageError
+from autoresearch.errors import Rejection, UsageError
 from autoresearch.export.best import standalone
 from autoresearch.kernel import Candidate, Kernel
 from autoresearch.model.kit import Kit, Piece
 from autoresearch.model.record import Error
 from autoresearch.model.scenario import Input, Scenario
 from autoresearch.proof.accuracy import complaint, error_of
+from autoresearch.trial import Status
 
 from . import scripted_judge
 from .model_server import ModelServer
@@ -141,6 +142,17 @@ def test_a_kernel_that_is_wrong_only_at_another_length_is_dropped(script, monkey
     assert "on a prompt of 21 tokens" in phase("prefill")["placements"][0]["reason"]
 
 
+def test_a_kernel_that_a_resume_rejects_leaves_the_model(script, monkeypatch):
+    def wrong(*_):
+        raise Rejection(Status.WRONG, "the last row is missing")
+
+    script.sites = {"decode": [HEAD]}
+    assert (model(), fates("decode")) == (0, ["kept"])
+    monkeypatch.setattr(scripted_judge.Examiner, "full", wrong)
+    assert (model(), fates("decode")) == (1, ["no_kernel"])
+    assert autoresearch.apply(object(), RUN).find(HEAD) is None
+
+
 def test_a_model_that_is_wrong_with_no_kernel_is_not_handed_over(script):
     script.sites, script.faults[None] = {"decode": [HEAD]}, "wrong"
     assert (model(), summary(RUN)["verdict"], fates("decode")) == (1, "wrong", ["unused"])
@@ -181,7 +193,7 @@ def test_only_what_may_gain_is_opened_until_a_budget_says_otherwise(script, monk
         scripted_judge.Lab, "ceilings", lambda *_: scripted_judge.Ceilings(1e9, 1e9)
     )
     assert model("budget.minutes=0.01") == 0
-    assert (list(searched()), fates("decode")) == (["rmsnorm"], ["kept", *["no_kernel"] * 2])
+    assert (list(searched()), fates("decode")) == (["rmsnorm"], ["kept", *["unsearched"] * 2])
     assert main([f"run={RUN}", "budget.minutes=auto"]) == 0
     assert list(searched()) == ["rmsnorm", "gemm"]
     assert main(["model", f"run={RUN}", "budget.minutes=5"]) == 0
@@ -224,10 +236,12 @@ def test_an_agent_may_submit_and_the_proof_is_then_out_of_date(script, capfd):
     assert model("budget.trials=1") == 0
     capfd.readouterr()
     assert main(["brief", f"run={RUN}", "shape=3", "--json"]) == 0
-    assert json.loads(capfd.readouterr().out)["workload"] == SCORES.label
+    brief = json.loads(capfd.readouterr().out)
+    assert (brief["workload"], brief["shapes"][2]["share"]) == (SCORES.label, pytest.approx(2 / 7))
+    assert f"shape=3, {SCORES.label}, 28.6% of the original model's time" in brief["text"]
     Path("k.py").write_text(scripted_judge.kernel(2))
     assert main(["submit", f"run={RUN}", "kernel=k.py", "shape=3"]) == 0
-    assert (summary(RUN)["model"]["proved"], fates("decode")[2]) == (False, "no_kernel")
+    assert (summary(RUN)["model"]["proved"], fates("decode")[2]) == (False, "unsearched")
     assert (RUN / "best_3_softmax.py").exists()
     assert main(["model", f"run={RUN}"]) == 0
     assert (summary(RUN)["model"]["proved"], fates("decode")[2]) == (True, "kept")

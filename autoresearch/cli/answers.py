@@ -17,7 +17,7 @@ def print_json(answer: dict[str, Any]) -> None:
 
 
 def of_brief(
-    evidence: Evidence, leader: Member | None, shapes: list[dict[str, str]], text: str, file: str
+    evidence: Evidence, leader: Member | None, shapes: list[dict[str, Any]], text: str, file: str
 ) -> dict[str, Any]:
     yardstick = evidence.conditions.yardsticks.get(evidence.workload.label)
     return {

@@ -6,7 +6,7 @@ from typing import Any
 from autoresearch.cli import answers, config, resume
 from autoresearch.cli.arguments import Arguments
 from autoresearch.cli.display import Display
-from autoresearch.cli.job import workloads_of
+from autoresearch.cli.job import subject_of
 from autoresearch.cli.launch import launch
 from autoresearch.errors import UsageError
 from autoresearch.report import wording
@@ -26,7 +26,8 @@ def brief(arguments: Arguments) -> int:
 
     def job(values: dict[str, Any], overrides: list[str]) -> None:
         settings = config.build(resume.resumed(path, values, overrides))
-        workloads = workloads_of(settings, path)
+        subject = subject_of(settings, {"run": path}) if settings.model else None
+        workloads = tuple(subject.demands) if subject else settings.workloads
         folder, labels = RunFolder(path), [each.label for each in workloads]
         if (conditions := folder.conditions) is None:
             raise UsageError(f"{path} has no record of its device: go on with {where} once")
@@ -36,7 +37,8 @@ def brief(arguments: Arguments) -> int:
             Population(folder, each.label, [kernel for task, kernel in starts if task == each.name])
             for each in workloads
         ]
-        shapes = list(map(_shape, labels, populations))
+        shares = [subject.share(each) if subject else None for each in workloads]
+        shapes = list(map(_shape, labels, shares, populations))
         workload, population = workloads[place], populations[place]
         evidence = Evidence(
             settings.backend, workload, settings.search, conditions, population, folder
@@ -53,10 +55,14 @@ def brief(arguments: Arguments) -> int:
     return 0
 
 
-def _shape(label: str, population: Population) -> dict[str, str]:
+def _shape(label: str, share: float | None, population: Population) -> dict[str, Any]:
     winner = population.winner
     state = winner and f"{winner.name}, {wording.verdict(population.measurement)}"
-    return {"workload": label, "state": state or "no kernel has passed the full check"}
+    return {
+        "workload": label,
+        "share": share,
+        "state": state or "no kernel has passed the full check",
+    }
 
 
 def _leader(population: Population) -> Member | None:

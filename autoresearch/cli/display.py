@@ -19,7 +19,7 @@ from autoresearch.report import model, wording
 from autoresearch.rewrite import Cost, Rewrite
 from autoresearch.search.progress import Observer, Standing
 from autoresearch.task import Task
-from autoresearch.text import printable
+from autoresearch.text import counted, printable
 from autoresearch.trial import Status, Trial, Verdict
 
 _PLAIN_INTERVAL_S = 10.0
@@ -152,7 +152,7 @@ class Display(Observer):
         return f"[{tag}] {text}" if tag else text
 
     def _status(self, standing: Standing) -> str:
-        parts = [self._tagged(f"{len(standing.trials)} trials", standing)]
+        parts = [self._tagged(counted(len(standing.trials), "trial"), standing)]
         champion, baseline = standing.champion, standing.baseline
         if champion and (measured := champion.findings.measurement):
             parts.append(

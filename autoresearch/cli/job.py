@@ -33,7 +33,6 @@ from autoresearch.store.folder import (
     stored_inventory,
     stored_survey,
 )
-from autoresearch.task import Task
 from autoresearch.text import counted
 
 _TRUST = "model.trust_remote_code"
@@ -49,14 +48,8 @@ def succeeded(result: Result) -> bool:
     return all(result.delivery(standing).held(standing) for standing in result.standings)
 
 
-def workloads_of(settings: config.Settings, path: Path) -> tuple[Task, ...]:
-    """Of a run that exists."""
-    subject = _subject(settings, {"run": path}, None) if settings.model else None
-    return tuple(subject.demands) if subject else settings.workloads
-
-
-def _subject(
-    settings: config.Settings, paths: Mapping[str, Path], found: Inventory | Survey | None
+def subject_of(
+    settings: config.Settings, paths: Mapping[str, Path], found: Inventory | Survey | None = None
 ) -> Subject | None:
     run = paths.get("run")
     if settings.model:
@@ -78,7 +71,7 @@ def plan_for(
     inventory: Inventory | Survey | None = None,
 ) -> Plan:
     """`inventory` is for a new run of a model. An old one has its own."""
-    start, subject = None, _subject(settings, arguments.paths, inventory)
+    start, subject = None, subject_of(settings, arguments.paths, inventory)
     try:
         if file := arguments.paths.get("start"):
             named = arguments.has("backend")
@@ -128,7 +121,8 @@ def run_job(
                 author = Researcher(settings.llm, models, settings.budget, folder)
             search = Search(plan, folder, display, functools.partial(publish, folder), author)
             result = search.run()
-            if settings.model and result.champions:
+            # An earlier proof must not outlive its kernels.
+            if settings.model and (result.champions or result.proof):
                 result = _proved(result, settings.model, search.seconds_for_proof, folder, display)
     except Rejection as failure:
         raise UsageError(str(failure)) from None
@@ -152,8 +146,11 @@ def _proved(
     for champion in result.champions.values():
         folder.keep_source(champion.exported.source)
     survey, champions = result.subject.whole, result.champions
+    searched = {standing.workload for standing in result.standings if standing.trials}
     with host.awake():
-        proof = prove(result.backend, result.device, scenario, survey, champions, seconds, display)
+        proof = prove(
+            result.backend, result.device, scenario, survey, champions, seconds, display, searched
+        )
     folder.keep_proof(proof)
     result = dataclasses.replace(
         result,

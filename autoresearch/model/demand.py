@@ -35,6 +35,11 @@ class Subject:
         """For a model that can be run, and so proved end to end."""
         return self.inventory if isinstance(self.inventory, Survey) else None
 
+    def share(self, workload: Task) -> float | None:
+        """Of a request's time in the original, for a whole model."""
+        costs = {each: d.calls * (d.surveyed_us or 0) for each, d in self.demands.items()}
+        return costs[workload] / (sum(costs.values()) + self.rest_us) if costs[workload] else None
+
     @classmethod
     def of_file(cls, inventory: Inventory, workloads: Sequence[Task], warnings: list[str]) -> Self:
         found = {

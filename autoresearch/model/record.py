@@ -17,6 +17,7 @@ class Fate(StrEnum):
     UNUSED = "unused"
     NO_GAIN = "no_gain"
     NO_KERNEL = "no_kernel"
+    UNSEARCHED = "unsearched"
 
 
 @dataclass

@@ -2,7 +2,7 @@
 
 import dataclasses
 import time
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 from autoresearch.backend import Backend, Device
 from autoresearch.model.inventory import Phase, Survey
@@ -42,6 +42,7 @@ def prove(
     champions: Mapping[Task, Champion],
     seconds: float,
     observer: Observer,
+    searched: Collection[Task] = (),
 ) -> Proof:
     """What a sound result needs is done however long it takes, and the rest within `seconds`."""
     start, noting = time.monotonic(), _Noting(observer)
@@ -55,7 +56,7 @@ def prove(
         observer.doing("loading the model")
         for phase in survey.phases:
             settled = vettings[-1].choice if vettings else frozenset()
-            placements = _placements(phase, champions)
+            placements = _placements(phase, champions, searched)
             vetting = Vetting(stage, phase.name, phase.tokens, placements, alone, settled, noting)
             vetting.establish(_other_prompt(scenario, phase))
             vettings.append(vetting)
@@ -74,13 +75,17 @@ def prove(
     return Proof(FORMAT, backend.name, device, scenario, proofs, noting.warnings, elapsed_s)
 
 
-def _placements(phase: Phase, champions: Mapping[Task, Champion]) -> dict[Task, Placement]:
+def _placements(
+    phase: Phase, champions: Mapping[Task, Champion], searched: Collection[Task]
+) -> dict[Task, Placement]:
     found = {}
     for site in phase.sites:
-        won = champions.get(site.workload)
-        source_hash, fate = (won.exported.hash, Fate.KEPT) if won else (None, Fate.NO_KERNEL)
-        label = site.workload.label
-        found[site.workload] = Placement(site.task, site.values, label, source_hash, fate)
+        placement = Placement(site.task, site.values, site.workload.label, None, Fate.UNSEARCHED)
+        if won := champions.get(site.workload):
+            placement.source_hash, placement.fate = won.exported.hash, Fate.KEPT
+        elif site.workload in searched:
+            placement.fate, placement.reason = Fate.NO_KERNEL, "none passed the full check"
+        found[site.workload] = placement
     return found
 
 

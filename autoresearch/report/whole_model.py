@@ -69,6 +69,10 @@ def details(proof: Proof) -> list[tuple[str, str]]:
         if phase.skipped:
             skipped = "; ".join(phase.skipped)
             lines.append(("no time", f"in {phase.name}, for {skipped}. Go on with more minutes"))
+    placements = (each for phase in proof.phases for each in phase.placements)
+    if left := {each.workload for each in placements if each.fate is Fate.UNSEARCHED}:
+        mend = "a larger budget.minutes opens those that a kernel serves"
+        lines.append(("unsearched", f"{counted(len(left), 'workload')}: {mend}"))
     return lines
 
 
@@ -161,8 +165,6 @@ def _phase_verdict(phase: PhaseProof) -> str:
 
 
 def _account(placement: Placement) -> str:
-    if placement.fate is Fate.NO_KERNEL:
-        return "not searched, or no kernel passed"
     if placement.fate is not Fate.KEPT:
         return placement.reason
     ran = f"ran {counted(placement.calls, 'time')}"

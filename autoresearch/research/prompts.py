@@ -90,7 +90,7 @@ class Templates:
         evidence: Evidence,
         parent: Member | None,
         run: str,
-        shapes: list[dict[str, str]],
+        shapes: list[dict[str, Any]],
         shape: int,
     ) -> str:
         """`shape` is the number of the evidence's workload among the run's `shapes`."""
