@@ -30,6 +30,10 @@ def operation(workload: Task) -> Any:
     return _defined(_unsized(workload))
 
 
+def is_ours(target: object) -> bool:
+    return isinstance(target, torch._ops.OpOverload) and target.namespace == _LIBRARY.ns
+
+
 def framework(workload: Task) -> Run:
     """The task as torch computes it."""
     return _baseline(_unsized(workload))

@@ -19,6 +19,7 @@ from .patterns.match import Feed
 from .patterns.nodes import example, is_used
 from .patterns.site import Effects, Site
 from .sites import find_sites
+from .storing import StoreInputs
 
 
 class Rewriter:
@@ -39,11 +40,13 @@ class Rewriter:
         self._choose = functools.lru_cache(4096)(self._run_for)
 
     def __call__(self, module: GraphModule, inputs: list[Any]) -> Callable[..., Any]:
+        options = dict(self._options)
         if self._kit.key(self._phase):
             self._rewrite(module)
+            options["post_grad_custom_post_pass"] = StoreInputs()
         compiled: Any = module.forward
         if self._inductor:
-            compiled = torch._inductor.compile(module, inputs, dict(self._options))
+            compiled = torch._inductor.compile(module, inputs, options)
 
         def run(*args: Any) -> Any:
             token = CHOOSER.set(self._choose)
