@@ -200,6 +200,13 @@ def test_only_what_may_gain_is_opened_until_a_budget_says_otherwise(script, monk
     assert (len(searched()), fates("decode")) == (3, ["kept"] * 3)
 
 
+def test_a_few_trials_are_not_all_spent_on_the_first_workload(script, monkeypatch):
+    del script.sites["prefill"]
+    ship(monkeypatch, gains=[1 - step / 1e3 for step in range(20)])
+    assert model("budget.trials=6") == 0
+    assert (len(searched()), sum(searched().values())) == (3, 6)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("budget", ["auto", 8])
 def test_eight_minutes_reach_all_of_decoding_and_leave_time_to_prove(script, monkeypatch, budget):

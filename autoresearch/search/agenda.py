@@ -25,9 +25,15 @@ def closing_seconds(session: Session) -> float:
     )
 
 
+def coming_gain(session: Session) -> float:
+    """Of those that are next to be opened, whose share the open ones must leave."""
+    gains = session.gains
+    return sum(gains[study] for study in _waiting(session) if gains[study] >= _PRESSING)
+
+
 def next_to_open(session: Session) -> Study | None:
     gains, meter = session.gains, session.meter
-    waiting = [study for study in session.studies if not (study.is_open or study.unserved)]
+    waiting = _waiting(session)
     opened = [study for study in session.studies if study.is_open]
     if (best := max(waiting, key=gains.__getitem__, default=None)) is None or not opened:
         return best
@@ -42,6 +48,10 @@ def next_to_open(session: Session) -> Study | None:
     needed = closing_seconds(session) + _usual_closing_s(session) + _TUNING_S
     needed += fmean(known or [_OPENING_S]) + sum(max(0, _TUNING_S - s.seconds) for s in busy)
     return best if meter.seconds_left > needed else None
+
+
+def _waiting(session: Session) -> list[Study]:
+    return [study for study in session.studies if not (study.is_open or study.unserved)]
 
 
 def _usual_closing_s(session: Session) -> float:

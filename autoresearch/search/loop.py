@@ -79,11 +79,14 @@ class Search:
             self._open_first()
         if self._ended() is None:
             self._author.begin()
-            # These compile while the libraries are timed.
-            self._studies[0].propose(self._meter.trials_left / len(self._studies), spare=True)
+            self._propose_ahead(self._studies[0], spare=True)
         for study in self._studies:
             session.measure_baseline(study)
             study.restore()
+
+    def _propose_ahead(self, study: Study, *, spare: bool) -> None:
+        """These compile while the libraries are timed."""
+        study.propose(self._meter.trials_left / len(self._session.studies), spare=spare)
 
     def _open_first(self) -> None:
         """Those that an earlier process worked on, or else the one with most to gain."""
@@ -106,7 +109,7 @@ class Search:
         if not session.open(study):
             session.observer.note(f"no kernel serves {study.standing.workload.label}")
             return True
-        study.propose(self._meter.trials_left / len(self._studies), spare=False)
+        self._propose_ahead(study, spare=False)
         try:
             session.measure_baseline(study)
         except (UsageError, Rejection) as error:  # The other workloads may be sound.
@@ -166,7 +169,8 @@ class Search:
             return trials / weight if plan.budget.trials else min(trials, 1), study.seconds / weight
 
         study = min(active, key=had)
-        return study, weights[study] / sum(weights[each] for each in active)
+        claims = sum(weights[each] for each in active) + agenda.coming_gain(self._session)
+        return study, weights[study] / claims
 
     def _give_slice(self, study: Study, share: float) -> None:
         seconds = min(_SLICE_S, max(_SHORTEST_SLICE_S, self._meter.seconds_left * share))
