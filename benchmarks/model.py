@@ -143,7 +143,7 @@ def use(proof: Record, folder: Path, lengths: tuple[int, ...]) -> list[Record]:
     import torch
 
     from autoresearch.backends.cuda_triton.model.loading import Source, dtype_of
-    from autoresearch.backends.cuda_triton.model.precision import Widened
+    from autoresearch.backends.cuda_triton.model.precision import widened
     from autoresearch.model.scenario import DECODE, Scenario
     from autoresearch.proof.accuracy import error_of
 
@@ -173,14 +173,14 @@ def use(proof: Record, folder: Path, lengths: tuple[int, ...]) -> list[Record]:
         ids = source.tokens(length, device)
         if not decodes:
             ours, calls = counted(lambda: last(fast, ids, 16))
-            with Widened(dtype_of(model)):
+            with widened(dtype_of(model)):
                 true = [last(model, ids, 16).cpu().numpy()]
             errors = [error_of([y.cpu().numpy()], true) for y in (ours, last(model, ids, 16))]
             return {"prompt": length, "calls": calls, "errors": [e and e.overall for e in errors]}
         for _ in range(2):  # It compiles, and then captures.
             generate(fast, ids)
         (tokens, rate), calls = counted(lambda: generate(fast, ids))
-        with Widened(dtype_of(model)):
+        with widened(dtype_of(model)):
             true = last(model, tokens[:, :-1], new).argmax(-1)
         choices = tokens[:, length:], last(model, tokens[:, :-1], new).argmax(-1)
         return {

@@ -7,7 +7,7 @@ pytest.importorskip("transformers")
 
 from autoresearch.backends.cuda_triton.model.adapter import TorchAdapter  # noqa: E402
 from autoresearch.backends.cuda_triton.model.loading import Source  # noqa: E402
-from autoresearch.backends.cuda_triton.model.precision import Widened  # noqa: E402
+from autoresearch.backends.cuda_triton.model.precision import widened  # noqa: E402
 from autoresearch.errors import UsageError  # noqa: E402
 from autoresearch.model.scenario import Input, Scenario  # noqa: E402
 
@@ -57,7 +57,7 @@ def test_a_model_that_cannot_be_had_says_why(tmp_path, config, keys, message):
 
 def test_a_name_that_the_hub_cannot_give(monkeypatch):
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
-    with pytest.raises(UsageError, match="there is no model nobody/nothing"):
+    with pytest.raises(UsageError, match="nobody/nothing, and the hub has no such model"):
         Source(Scenario("nobody/nothing"), HOST)
 
 
@@ -123,7 +123,7 @@ def test_the_reference_is_the_model_in_a_wider_type_without_a_wider_copy(tmp_pat
     model, ids = source.load(), source.tokens(9, HOST)
     with torch.no_grad():
         narrow = model(ids).logits
-        with Widened(torch.bfloat16):
+        with widened(torch.bfloat16):
             wide = model(ids).logits
         assert model.dtype == torch.bfloat16
         torch.testing.assert_close(wide, model.float()(ids).logits)

@@ -11,13 +11,15 @@ transformers = pytest.importorskip("transformers")
 
 from autoresearch.backends.cuda_triton.model import generation  # noqa: E402
 from autoresearch.backends.cuda_triton.model.adapter import TorchAdapter  # noqa: E402
-from autoresearch.backends.cuda_triton.model.compiling import Way, inference  # noqa: E402
+from autoresearch.backends.cuda_triton.model.compiling import Way  # noqa: E402
+from autoresearch.backends.cuda_triton.model.decoding import cache_argument  # noqa: E402
 from autoresearch.backends.cuda_triton.model.forward import Forward  # noqa: E402
 from autoresearch.backends.cuda_triton.model.loading import Source  # noqa: E402
 from autoresearch.backends.cuda_triton.model.patched import patch  # noqa: E402
 from autoresearch.backends.cuda_triton.model.replay import Replayed  # noqa: E402
 from autoresearch.model.adapter import EAGER, REFERENCE  # noqa: E402
-from autoresearch.model.scenario import DECODE, Scenario  # noqa: E402
+from autoresearch.model.kit import Kit  # noqa: E402
+from autoresearch.model.scenario import DECODE, PREFILL, Scenario  # noqa: E402
 from autoresearch.proof.accuracy import complaint, error_of  # noqa: E402
 
 from .torch_models import LLAMA, library_kit, scenario, tape_for_graphs  # noqa: E402
@@ -43,64 +45,110 @@ def as_on_a_card(monkeypatch):
     monkeypatch.setattr(torch.Tensor, "is_cuda", property(lambda _: True), raising=False)
 
 
-def generated(model, wanted, ids, **keys):
-    """By our loop, run eagerly."""
-    loop = generation.Generator(model, Way(), Way(), wanted)
-    with inference():
-        return [loop(generation.request(model, (ids,), keys)) for _ in range(3)]
+@pytest.fixture
+def by_the_loop(monkeypatch, as_on_a_card):
+    """Gives a model and its twin, whose steps are eager and taped, and the loop's requests."""
+    tape_for_graphs(monkeypatch)
+    monkeypatch.setattr(Way, "of_kit", lambda *_, **__: Way())
+    served, serve = [], generation.Generator.__call__
+    monkeypatch.setattr(
+        generation.Generator, "__call__", lambda *args: served.append(1) or serve(*args)
+    )
+
+    def made(wanted):
+        model = Source(wanted, HOST).load()
+        return model, patch(model, Kit({PREFILL: [], DECODE: []}, {}), wanted), served
+
+    return made
+
+
+class Streamer(list):
+    def put(self, tokens):
+        self.append(tokens.tolist())
+
+    def end(self):
+        self.append("end")
+
+
+def agree(model, fast, prompt, **keys):
+    """With one seed, both give the same tokens, and stream them alike."""
+    results = []
+    for each in (model, fast):
+        torch.manual_seed(0)
+        results.append((each.generate(prompt, streamer=(heard := Streamer()), **keys), heard))
+    (expected, said), (ours, heard) = results
+    assert (ours.tolist(), heard) == (expected.tolist(), said), keys
+    return ours
+
+
+IDS = torch.randint(3, 600, (2, 20), generator=torch.Generator().manual_seed(0))
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_replayed_steps_generate_what_transformers_does(tmp_path, monkeypatch, family):
-    tape_for_graphs(monkeypatch)
-    source = Source(scenario(tmp_path, FAMILIES[family], batch=2), HOST)
-    model, ids = source.load(), source.tokens(20, HOST)
-    free = model.generate(ids, max_new_tokens=24)
-    padded = torch.arange(20) >= torch.tensor([[0], [7]])
-    for prompt, keys in [
-        (ids, {"max_new_tokens": 24}),  # Past the cache's first length.
-        (ids[:1, :1], {"max_length": 9}),
-        (ids, {"attention_mask": padded.long(), "max_new_tokens": 6}),
-        (ids, {"eos_token_id": [int(free[0, 22]), int(free[1, 38])], "max_new_tokens": 40}),
-    ]:
-        expected = model.generate(prompt, **keys)
-        for ours in generated(model, source.scenario, prompt, **keys):
-            assert torch.equal(ours, expected), keys
+def test_replayed_steps_generate_what_transformers_does(tmp_path, by_the_loop, family):
+    model, fast, served = by_the_loop(scenario(tmp_path, FAMILIES[family], batch=2))
+    free = agree(model, fast, IDS, max_new_tokens=14)  # Past the cache's first length.
+    agree(model, fast, IDS[:1, :1], max_length=5)
+    padded = (torch.arange(20) >= torch.tensor([[0], [7]])).long()
+    agree(model, fast, IDS, attention_mask=padded, max_new_tokens=11)
+    stops = [int(free[0, 22]), int(free[1, 25])]
+    ended = agree(model, fast, IDS, eos_token_id=stops, pad_token_id=0, max_new_tokens=10**6)
+    assert (ended.shape[1] <= 26, len(served)) == (True, 4)
 
 
-def test_sampling_draws_from_the_warped_distribution():
-    logits = torch.tensor([[2.0, 1.0, 0.5, 0.0, -1.0]]).expand(20000, -1)
-    torch.manual_seed(0)
-    drawn = generation.Sampling(0.7, 4, 0.9, None)(logits).argmax(-1)
-    expected = torch.cat([(logits[0, :3] / 0.7).softmax(0), torch.zeros(2)])
-    shares = drawn.bincount(minlength=5) / len(drawn)
-    torch.testing.assert_close(shares, expected, atol=0.012, rtol=0)
+def test_processors_criteria_and_sampling_are_transformers_own(tmp_path, by_the_loop):
+    model, fast, served = by_the_loop(scenario(tmp_path, batch=2))
+    greedy = agree(model, fast, IDS, max_new_tokens=7)
+
+    class Odd(transformers.StoppingCriteria):
+        def __call__(self, ids, scores):
+            return ids[:, 21:].remainder(2).sum(1) >= 2
+
+    def nested(ids, scores):
+        return scores.scatter(1, fast.generate(ids, max_new_tokens=1)[:, -1:], -torch.inf)
+
+    requests = [
+        {"do_sample": True, "temperature": 2.0, "top_p": 0.9, "repetition_penalty": 1.3},
+        {"do_sample": True, "top_k": 0, "num_return_sequences": 2},
+        {"eos_token_id": int(greedy[0, 21]), "min_new_tokens": 3, "no_repeat_ngram_size": 1},
+        {"stopping_criteria": [Odd()], "eos_token_id": 0},
+    ]
+    for keys in requests:
+        assert agree(model, fast, IDS, max_new_tokens=7, **keys).tolist() != greedy.tolist()
+    assert len(served) == 1 + len(requests)
+    keys = {"max_new_tokens": 3, "logits_processor": [nested]}
+    assert agree(model, fast, IDS, **keys).tolist() != greedy[:, :23].tolist()
 
 
-def test_a_replayed_step_draws_afresh(tmp_path, monkeypatch):
-    tape_for_graphs(monkeypatch)
-    source = Source(scenario(tmp_path), HOST)
-    keys = {"do_sample": True, "temperature": 5.0, "max_new_tokens": 8}
-    *_, second, third = generated(source.load(), source.scenario, source.tokens(20, HOST), **keys)
-    assert (second != third)[:, 21:].sum() > 4
-
-
-def test_what_the_loop_lacks_is_left_to_transformers(tmp_path):
-    model, ids = Source(scenario(tmp_path), HOST).load(), torch.tensor([[5, 6, 7]])
-    assert generation.request(model, (), {"input_ids": ids, "streamer": None}).tokens == 20
+def test_what_the_loop_lacks_is_left_to_transformers(tmp_path, by_the_loop):
+    model, fast, served = by_the_loop(scenario(tmp_path))
+    ids, name = torch.tensor([[5, 6, 7]]), cache_argument(model)
     for keys in [
         {"num_beams": 2},
-        {"repetition_penalty": 1.2},
         {"return_dict_in_generate": True},
-        {"output_attentions": True},
         {"use_cache": False},
-        {"stopping_criteria": []},
-        {"generation_config": transformers.GenerationConfig(min_new_tokens=3)},
-        {"attention_mask": torch.tensor([[1, 1, 0]])},
-        {"pad_token_id": 5},
-        {"max_new_tokens": 126},
+        {name: transformers.DynamicCache()},
+        {"attention_mask": torch.tensor([[1, 0, 1]])},
+        {"position_ids": torch.tensor([[0, 4, 9]])},
+        {"inputs_embeds": torch.ones(1, 3, 64)},
+        {"prompt_lookup_num_tokens": 2},
     ]:
-        assert generation.request(model, (ids,), keys) is None, keys
+        ours, expected = (
+            each.generate(ids, max_new_tokens=2, **copy.deepcopy(keys)) for each in (fast, model)
+        )
+        assert torch.equal(ours[0], expected[0]), keys
+    model.config._attn_implementation = "flex_attention"
+    with pytest.warns(UserWarning, match="its attention is flex_attention"):
+        patch(model, Kit({DECODE: []}, {}), scenario(tmp_path))
+    assert not served
+
+
+def test_no_step_is_taken_past_the_last_position_unless_the_text_goes_on(tmp_path, by_the_loop):
+    config = FAMILIES["gpt2"] | {"n_positions": 22}
+    model, fast, served = by_the_loop(scenario(tmp_path, config))
+    last = agree(model, fast, IDS[:1], max_new_tokens=3, no_repeat_ngram_size=1)[0, -1]
+    agree(model, fast, IDS[:1], max_new_tokens=9, no_repeat_ngram_size=1, eos_token_id=int(last))
+    assert len(served) == 2
 
 
 def test_replays_count_as_calls_and_no_work_is_done_twice(monkeypatch):
@@ -262,7 +310,8 @@ def test_a_plain_call_of_a_language_model_uses_the_prefills_kernels(tmp_path, as
         torch.testing.assert_close(ours.logits, model(ids).logits, atol=1e-4, rtol=1e-4)
         assert any(count for label, count in fast.kernel_calls.items() if "attention" in label)
         before, whole = calls(), model(torch.arange(25)[None]).logits[:, -1]
-        after = fast(torch.tensor([[24]]), past_key_values=ours.past_key_values).logits[:, -1]
+        name = cache_argument(model)
+        after = fast(torch.tensor([[24]]), **{name: ours[name]}).logits[:, -1]
     torch.testing.assert_close(after, whole, atol=1e-4, rtol=1e-4)
     assert calls() == before
     fast.save_pretrained(tmp_path / "saved")

@@ -12,16 +12,16 @@ from torch._dynamo.exc import BackendCompilerFailed, TorchDynamoException
 
 from autoresearch.errors import UsageError
 from autoresearch.model.adapter import EAGER, REFERENCE, Entrant, Outputs
+from autoresearch.model.factory import in_one_line
 from autoresearch.model.inventory import Survey
 from autoresearch.model.kit import Kit
 from autoresearch.model.scenario import DECODE, FORWARD, PREFILL, Scenario
 
-from . import compiling, memory, profiling
+from . import compiling, decoding, memory, profiling
 from .compiling import Way, inference
-from .factory import in_one_line
 from .loading import Source, dtype_of, is_transformers
 from .phases import Bench, Build, Lengths
-from .precision import Widened
+from .precision import widened
 from .replay import CALLS_TO_CAPTURE, watching_for_waits
 
 _SAMPLE_SECONDS = 0.03
@@ -75,8 +75,8 @@ class TorchAdapter:
         length = min(prompt, bench.lengths.prompt - 1) if prompt else bench.lengths.prompt
         with inference():
             if entrant in (EAGER, REFERENCE):
-                wide = Widened(dtype_of(bench.model)) if entrant == REFERENCE else None
-                with wide or contextlib.nullcontext():
+                wide = entrant == REFERENCE
+                with widened(dtype_of(bench.model)) if wide else contextlib.nullcontext():
                     return Outputs(_arrays(bench.plainly(phase, length)))
             if quick and isinstance(entrant, Kit):
                 build = bench.build(phase, Way.of_kit(entrant, phase, inductor=False))
@@ -118,7 +118,8 @@ class TorchAdapter:
         if not self._scenario.factory:
             bench = Bench(self._source.outline, self._source, torch.device("meta"), self._lengths)
             with contextlib.suppress(RuntimeError):  # It branches on its data.
-                bench.plainly(FORWARD, self._lengths.prompt)
+                decodes = not self._objection() and not decoding.objection(bench.model)
+                bench.plainly(PREFILL if decodes else FORWARD, self._lengths.prompt)
                 try:
                     memory.require_room(bench.model, self._device)
                 except UsageError as error:
@@ -126,16 +127,21 @@ class TorchAdapter:
                 return bench
         return Bench(self._source.load(), self._source, self._device, self._lengths)
 
-    def _phases(self, bench: Bench, warnings: list[str]) -> list[str]:
-        model, wanted = bench.model, self._scenario.phases
+    def _objection(self) -> str | None:
+        """Why there is no decoding to tune."""
+        model = self._source.outline
         if not (is_transformers(model) and model.can_generate()):
-            objection: str | None = "it is not a language model of transformers' that generates"
-        elif self._source.has_inputs:
-            objection = "it has example inputs of its own"
-        elif (objection := bench.objection()) and not wanted:
+            return "it is not a language model of transformers' that generates"
+        return "it has example inputs of its own" if self._source.has_inputs else None
+
+    def _phases(self, bench: Bench, warnings: list[str]) -> list[str]:
+        wanted, objection = self._scenario.phases, self._objection()
+        if not objection and (objection := bench.objection()) and not wanted:
             warnings.append(f"only its forward pass is tuned, and not its decoding: {objection}")
         if objection and (lacking := sorted(set(wanted or ()) - {FORWARD})):
-            raise UsageError(f"the model has no {lacking[0]} phase, as {objection}: give only forward")
+            raise UsageError(
+                f"the model has no {lacking[0]} phase, as {objection}: give only forward"
+            )
         return wanted or ([FORWARD] if objection else [PREFILL, DECODE])
 
     def _obstacles(self, phases: list[str], measured: bool) -> list[str]:
@@ -194,7 +200,9 @@ def _explained() -> Iterator[None]:
 
 
 def _arrays(results: list[torch.Tensor]) -> list[Any]:
-    return [each.to("cpu", torch.promote_types(each.dtype, torch.float32)).numpy() for each in results]
+    return [
+        each.to("cpu", torch.promote_types(each.dtype, torch.float32)).numpy() for each in results
+    ]
 
 
 def _description(model: torch.nn.Module) -> str:

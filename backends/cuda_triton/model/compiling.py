@@ -4,12 +4,16 @@ import contextlib
 import itertools
 import sys
 import types
-from collections.abc import Callable, Iterator, Sequence
+import warnings
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import torch
+from torch._dynamo.exc import TorchDynamoException
+from torch.utils import _pytree as pytree
 
+from autoresearch.model.factory import in_one_line
 from autoresearch.model.kit import Kit, Piece
 from autoresearch.model.scenario import PREFILL
 
@@ -34,6 +38,8 @@ class Way:
     options: dict[str, Any] | None = None
     pieces: Sequence[Piece] = ()
     capture: bool = True
+    forgiving: bool = False
+    """Whether a call that cannot be compiled is run as it is, which a proof must not allow."""
 
     @classmethod
     def of_setting(cls, name: str) -> "Way":
@@ -49,7 +55,8 @@ class Way:
         if self.backend is None:
             return function
         copy = _copy(function)
-        return torch.compile(copy, backend=self.backend, options=self.options, dynamic=dynamic)
+        compiled = torch.compile(copy, backend=self.backend, options=self.options, dynamic=dynamic)
+        return _or_else(compiled, function) if self.forgiving else compiled
 
     def replayed(self, work: Callable[[], T], device: torch.device) -> Replayed[T]:
         return Replayed(work, device, self.pieces, capture=self.capture)
@@ -65,6 +72,29 @@ def inference() -> Iterator[None]:
         lean = only_where_needed()
     with torch.inference_mode(False), torch.no_grad(), lean:
         yield
+
+
+def _or_else(compiled: Callable[..., T], plain: Callable[..., T]) -> Callable[..., T]:
+    refused: set[Hashable] = set()
+
+    def call(*args: Any) -> T:
+        if refused and _shapes(args) in refused:
+            return plain(*args)
+        try:
+            return compiled(*args)
+        except TorchDynamoException as error:
+            cause = in_one_line(error)
+        result = plain(*args)  # If the inputs are at fault, the model says so in its own words.
+        refused.add(_shapes(args))
+        warnings.warn(f"this call takes the original path: {cause}", stacklevel=1)
+        return result
+
+    return call
+
+
+def _shapes(args: object) -> Hashable:
+    leaves, structure = pytree.tree_flatten(args)
+    return repr(structure), *(each.shape for each in leaves if isinstance(each, torch.Tensor))
 
 
 def _copy(function: Any) -> Any:

@@ -1,7 +1,6 @@
 """The one loop for language models: a prefill, then steps that need nothing from the host."""
 
 import inspect
-from collections.abc import Callable, Hashable
 from typing import Any
 
 import torch
@@ -12,6 +11,8 @@ from .compiling import COMPILED, Way
 from .replay import Replayed
 
 _ATTENTION = {"full_attention", "sliding_attention", "chunked_attention"}
+_MASKING = {"sdpa", "eager"}
+"""Flash attention takes no mask, and would read the cache's empty places."""
 _ARGMAX_BLOCK = 512
 
 
@@ -20,11 +21,18 @@ def objection(model: Any) -> str | None:
     kinds = getattr(model.config.get_text_config(), "layer_types", None) or ()
     if model.config.is_encoder_decoder:
         return "it has an encoder"
-    if model._is_stateful or not set(kinds) <= _ATTENTION:
+    if getattr(model, "_is_stateful", False) or not set(kinds) <= _ATTENTION:
         return "it keeps other state than keys and values"
-    if not {"past_key_values", "position_ids"} <= _arguments(model):
+    if not {cache_argument(model), "position_ids"} <= _arguments(model):
         return "it takes no cache or no positions"
+    if (attention := model.config.get_text_config()._attn_implementation) not in _MASKING:
+        return f"its attention is {attention}: load it with attn_implementation='sdpa'"
     return None
+
+
+def cache_argument(model: Any) -> str:
+    """transformers has renamed it."""
+    return "cache" if "cache" in _arguments(model) else "past_key_values"
 
 
 def last_logits(model: Any, count: int) -> dict[str, int]:
@@ -36,9 +44,11 @@ def _arguments(model: Any) -> set[str]:
     return set(inspect.signature(model.forward).parameters)
 
 
-def _prefill(model: Any, ids: torch.Tensor, more: dict[str, Any]) -> tuple[torch.Tensor, States]:
+def _prefill(
+    model: Any, ids: torch.Tensor, name: str, more: dict[str, Any]
+) -> tuple[torch.Tensor, States]:
     kept = cache.collecting()
-    output = model(input_ids=ids, past_key_values=kept, use_cache=True, return_dict=True, **more)
+    output = model(input_ids=ids, use_cache=True, return_dict=True, **{name: kept}, **more)
     return output.logits[:, -1], cache.states(kept)
 
 
@@ -50,20 +60,20 @@ class Prefill:
 
     def __init__(self, model: Any, way: Way, usual: tuple[int, int] | None) -> None:
         self._model, self._way, self._usual = model, way, usual
-        self._more = last_logits(model, 1)
+        self._name, self._more = cache_argument(model), last_logits(model, 1)
         self._exact = way.compile(_prefill, dynamic=False)
         self._general = way.compile(_prefill, dynamic=None)
         self._fixed: tuple[torch.Tensor, Replayed[tuple[torch.Tensor, States]]] | None = None
 
     def __call__(self, ids: torch.Tensor) -> tuple[torch.Tensor, States]:
-        model, exact, more = self._model, self._exact, self._more
+        model, exact, more = self._model, self._exact, (self._name, self._more)
         if ids.shape != self._usual:
             ids = ids.clone(memory_format=torch.contiguous_format)
             torch._dynamo.maybe_mark_dynamic(ids, 1)
-            return self._general(model, ids, more)
+            return self._general(model, ids, *more)
         if self._fixed is None:
             own = ids.new_empty(ids.shape)
-            self._fixed = own, self._way.replayed(lambda: exact(model, own, more), ids.device)
+            self._fixed = own, self._way.replayed(lambda: exact(model, own, *more), ids.device)
         self._fixed[0].copy_(ids)
         return self._fixed[1]()
 
@@ -71,7 +81,7 @@ class Prefill:
         """Prompts of several lengths were not proved, so they take the original path."""
         places = (mask.cumsum(1) - 1).clamp(min=0)
         more = self._more | {"attention_mask": mask, "position_ids": places}
-        return _prefill(self._model, ids, more)
+        return _prefill(self._model, ids, self._name, more)
 
     def drop_graphs(self) -> None:
         self._fixed = None
@@ -93,14 +103,24 @@ class Context:
         way = Way.of_setting(COMPILED) if self.device.type == "cuda" else Way()
         self._advance = way.compile(_advance, dynamic=False)
 
+    @property
+    def states(self) -> States:
+        return cache.states(self.cache)
+
     def start(self, states: States, padding: torch.Tensor | None = None) -> None:
         """Take in a prefill. `advance` then gives the first token."""
-        for kept, given in zip(cache.states(self.cache), states, strict=True):
+        for kept, given in zip(self.states, states, strict=True):
             for whole, part in zip(kept, given, strict=True):
                 whole[:, :, : part.shape[2]] = part
                 whole[:, :, part.shape[2] :] = 0  # A mask does not hide an old NaN.
         self.position.fill_(states[0][0].shape[2] - 1)
         self.padding.copy_(torch.zeros_like(self.padding) if padding is None else padding)
+
+    def take_over(self, shorter: "Context") -> None:
+        self.start(shorter.states, shorter.padding)
+        self.position.copy_(shorter.position)
+        self.token.copy_(shorter.token)
+        self.history[:, : shorter.length + 1] = shorter.history
 
     def advance(self, scores: torch.Tensor) -> None:
         """Go on with the token of the highest score."""
@@ -111,7 +131,9 @@ def _advance(
     scores: torch.Tensor, token: torch.Tensor, position: torch.Tensor, history: torch.Tensor
 ) -> None:
     # In two stages, since a single `argmax` leaves a whole vocabulary to one block of threads.
-    padded = torch.nn.functional.pad(scores, (0, -scores.shape[1] % _ARGMAX_BLOCK), value=-torch.inf)
+    padded = torch.nn.functional.pad(
+        scores, (0, -scores.shape[1] % _ARGMAX_BLOCK), value=-torch.inf
+    )
     highest, places = padded.view(len(scores), -1, _ARGMAX_BLOCK).max(-1)
     block = highest.argmax(-1, keepdim=True)
     chosen = block * _ARGMAX_BLOCK + places.gather(1, block)
@@ -120,20 +142,16 @@ def _advance(
     position.add_(1)
 
 
-def _step(model: Any, context: Context) -> torch.Tensor:
+def _step(model: Any, context: Context, name: str) -> torch.Tensor:
     output = model(
         input_ids=context.token,
         position_ids=context.position - context.padding,
         attention_mask=torch.arange(context.length, device=context.device) >= context.padding,
-        past_key_values=context.cache,
         use_cache=True,
         return_dict=True,
+        **{name: context.cache},
     )
     logits: torch.Tensor = output.logits[:, -1]
-    return logits
-
-
-def greedy(logits: torch.Tensor) -> torch.Tensor:
     return logits
 
 
@@ -143,26 +161,14 @@ class Decoder:
     def __init__(self, model: Any, way: Way) -> None:
         self._model, self._way = model, way
         self._compiled = way.compile(_step, dynamic=False)
-        self._latest: tuple[Hashable, Replayed[torch.Tensor]] | None = None
 
-    def logits(self, context: Context) -> torch.Tensor:
-        """The model's share of a step."""
-        return self._compiled(self._model, context)
-
-    def step(
-        self, context: Context, score: Callable[[torch.Tensor], torch.Tensor]
-    ) -> Replayed[torch.Tensor]:
-        """Each call of it makes a token, the highest by `score`, and returns the logits."""
-        model, compiled = self._model, self._compiled
+    def step(self, context: Context) -> Replayed[torch.Tensor]:
+        """Each call of it goes on with the likeliest token, and returns the logits."""
+        model, compiled, name = self._model, self._compiled, cache_argument(self._model)
 
         def work() -> torch.Tensor:
-            logits = compiled(model, context)
-            context.advance(score(logits))
+            logits = compiled(model, context, name)
+            context.advance(logits)
             return logits
 
-        if self._latest is None or self._latest[0] != (context, score):
-            self._latest = (context, score), self._way.replayed(work, context.device)
-        return self._latest[1]
-
-    def drop_graphs(self) -> None:
-        self._latest = None
+        return self._way.replayed(work, context.device)

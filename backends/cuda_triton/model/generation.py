@@ -1,5 +1,10 @@
-"""`generate` by the measured loop, for the calls to which it gives transformers' own answer."""
+"""Greedy search and sampling by the measured loop, in place of transformers' own.
 
+`generate` still reads its arguments, and its processors and criteria are called as they would be.
+The host prepares each token while the card computes the next, so the card does not wait for it.
+"""
+
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,41 +15,11 @@ from autoresearch.model.scenario import Scenario
 
 from .cache import States
 from .compiling import Way
-from .decoding import Context, Decoder, Prefill, greedy
+from .decoding import Context, Decoder, Prefill, cache_argument
 from .loading import most_positions
 
-_STEPS_BETWEEN_LOOKS = 16
-"""For a stop token. Each look waits for the card, and the steps after a stop are wasted."""
-_SERVED = frozenset(
-    "max_length max_new_tokens do_sample temperature top_k top_p min_p bos_token_id eos_token_id "
-    "pad_token_id cache_implementation transformers_version _from_model_config".split()
-)
-
-
-@dataclass(frozen=True)
-class Sampling:
-    temperature: float
-    top_k: int | None
-    top_p: float | None
-    min_p: float | None
-
-    def __call__(self, logits: torch.Tensor) -> torch.Tensor:
-        """Scores whose highest is a draw from the distribution."""
-        scores: Any = logits.float()
-        for warper in self.warpers():
-            scores = warper(None, scores)
-        gumbel: torch.Tensor = scores - torch.empty_like(scores).exponential_().log()
-        return gumbel
-
-    def warpers(self) -> list[Any]:
-        chosen: list[Any] = [transformers.TemperatureLogitsWarper(float(self.temperature))]
-        if self.top_k:
-            chosen.append(transformers.TopKLogitsWarper(self.top_k))
-        if self.top_p is not None and self.top_p < 1:
-            chosen.append(transformers.TopPLogitsWarper(self.top_p))
-        if self.min_p is not None:
-            chosen.append(transformers.MinPLogitsWarper(self.min_p))
-        return chosen
+_MOST_CONTEXTS = 4
+_ON_THE_HOST = (transformers.MaxLengthCriteria, transformers.EosTokenCriteria)
 
 
 @dataclass(frozen=True)
@@ -52,55 +27,61 @@ class Request:
     ids: torch.Tensor
     mask: torch.Tensor | None
     """None unless a prompt is padded."""
-    tokens: int
-    sampling: Sampling | None
-    stops: list[int]
-    pad: int | None
+    processors: Any
+    criteria: Any
+    config: Any
+    streamer: Any
 
 
-def request(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Request | None:
-    """None for a call that asks for more than the loop has, or that transformers would refuse."""
-    if type(model).generate is not transformers.GenerationMixin.generate:
+def request(
+    model: Any,
+    input_ids: torch.Tensor,
+    logits_processor: Any,
+    stopping_criteria: Any,
+    generation_config: Any,
+    synced_gpus: bool = False,
+    streamer: Any = None,
+    **inputs: Any,
+) -> Request | None:
+    """From the arguments of transformers' `_sample`. None if they ask what the loop lacks."""
+    ids, config = input_ids, generation_config
+    inputs = {name: value for name, value in inputs.items() if value is not None}
+    mask = inputs.pop("attention_mask", torch.ones_like(ids))
+    places, cache = inputs.pop("position_ids", None), inputs.pop(cache_argument(model), None)
+    if inputs.keys() - {"use_cache", "logits_to_keep", "tokenizer"} or not inputs.get("use_cache"):
         return None
-    kwargs = {name: value for name, value in kwargs.items() if value is not None or name in _SERVED}
-    prompts = [*args, *(kwargs.pop(name) for name in ("inputs", "input_ids") if name in kwargs)]
-    mask, given = kwargs.pop("attention_mask", None), kwargs.pop("generation_config", None)
-    config, unknown = model._prepare_generation_config(given, **kwargs)
-    usual = config._get_default_generation_params()
-    changed = {name for name, value in config.to_diff_dict().items() if value != usual.get(name)}
-    changed -= {name for name in ("output_attentions", "output_hidden_states") if not unknown}
-    if unknown or changed - _SERVED or config.cache_implementation not in (None, "static"):
+    if synced_gpus or config.return_dict_in_generate or config.prefill_chunk_size:
         return None
-    ids = prompts[0] if len(prompts) == 1 else None
-    if not (isinstance(ids, torch.Tensor) and ids.ndim == 2 and ids.dtype == torch.int64):
+    if cache is None or getattr(cache, "_is_user_defined", False):
         return None
-    if not ids.numel() or ids.device != model.device:
+    if config.cache_implementation not in (None, "dynamic", "static"):
         return None
-    # The default `max_length` counts new tokens, and one that was given counts all.
-    limits = (kwargs.get("max_length"), getattr(given, "max_length", None))
-    whole = any((*limits, model.generation_config.max_length))
-    tokens = config.max_new_tokens or config.max_length - ids.shape[1] * whole
-    if tokens < 1 or ids.shape[1] + tokens > most_positions(model):
+    if ids.dtype != torch.int64 or not ids.numel() or not _are_usual(ids, mask, places, model):
         return None
-    stops = torch.as_tensor([] if config.eos_token_id is None else config.eos_token_id).view(-1)
-    pad = None if config.pad_token_id is None else int(config.pad_token_id)
-    if mask is None:
-        if pad is not None and pad not in stops and (ids == pad).any():
-            return None  # transformers guesses a mask.
-    elif mask.shape != ids.shape or mask.device != ids.device or not _pads_the_left(mask):
+    limit = stopping_criteria.max_length
+    if limit is None or _starts_afresh(model, ids.shape[1], limit):
         return None
-    sampling = None
-    if config.do_sample:
-        if config.temperature is None:
-            return None
-        sampling = Sampling(config.temperature, config.top_k, config.top_p, config.min_p)
-    padded = None if mask is None or mask.all() else mask.long()
-    return Request(ids, padded, tokens, sampling, stops.tolist(), pad)
+    padded = None if mask.all() else mask.long()
+    return Request(ids, padded, logits_processor, stopping_criteria, config, streamer)
 
 
-def _pads_the_left(mask: torch.Tensor) -> bool:
-    shown = (mask == 1).long()
-    return bool(((shown.cummax(1).values == mask).all(1) & (mask[:, -1] == 1)).all())
+def _are_usual(ids: torch.Tensor, mask: torch.Tensor, places: Any, model: Any) -> bool:
+    """Whether any padding is on the left, and positions count from the end of it."""
+    if mask.shape != ids.shape or {ids.device, mask.device} != {model.device}:
+        return False
+    shown = mask == 1
+    usual = (shown.long().cummax(1).values == mask).all() & shown[:, -1].all()
+    if places is not None:
+        if places.shape not in (ids.shape, (1, ids.shape[1])) or places.device != ids.device:
+            return False
+        usual &= ((places == shown.cumsum(1) - 1) | ~shown).all()
+    return bool(usual)
+
+
+def _starts_afresh(model: Any, prompt: int, limit: int) -> bool:
+    """Phi-3 and its kin drop their cache at the token where their rotation changes."""
+    turn = getattr(model.config, "original_max_position_embeddings", None)
+    return isinstance(turn, int) and prompt <= turn < limit
 
 
 class Generator:
@@ -108,51 +89,109 @@ class Generator:
         self._model, self._way, self._scenario = model, decode, scenario
         self._prefill = Prefill(model, prefill, (scenario.batch, scenario.prompt))
         self._decoders: dict[tuple[int, int], Decoder] = {}
-        self._context: Context | None = None
+        self._steps: dict[tuple[int, int], tuple[Context, Callable[[], torch.Tensor]]] = {}
+        """By batch and length of cache, the latest last."""
 
     def __call__(self, wanted: Request) -> torch.Tensor:
-        ids, mask, score = wanted.ids, wanted.mask, wanted.sampling or greedy
-        prompt = ids.shape[1]
+        ids, mask, chooser = wanted.ids, wanted.mask, _Chooser(wanted)
         logits, states = self._prefill(ids) if mask is None else self._prefill.padded(ids, mask)
-        context, decoder = self._ready(states, prompt + wanted.tokens - 1)
+        known = ids.shape[1]
+        context, step = self._holding(states, known)
         context.start(states, None if mask is None else (mask == 0).sum(1, keepdim=True))
-        context.advance(score(logits))
-        step, stops = decoder.step(context, score), ids.new_tensor(wanted.stops)
-        made = 1
-        while made < wanted.tokens:
-            new = context.history[:, prompt : prompt + made]
-            if wanted.stops and torch.isin(new, stops).any(1).all():
+        del states
+        context.history[:, :known] = ids
+        context.advance(logits)
+        while True:
+            goes_on = chooser.settle(context, logits, known)
+            known += 1
+            last = known >= wanted.criteria.max_length
+            early = not last and known <= context.length
+            if early:  # In vain, if this token turns out to end the text.
+                logits = step()
+            if not goes_on() or last:
                 break
-            steps = min(_STEPS_BETWEEN_LOOKS, wanted.tokens - made)
-            for _ in range(steps):
-                step()
-            made += steps
-        new = context.history[:, prompt : prompt + made]
-        return torch.cat([ids, _ended(new, stops, wanted.pad) if wanted.stops else new], dim=1)
+            if not early:
+                full, (context, step) = context, self._holding(context.states, known)
+                context.take_over(full)
+                logits = step()
+        if wanted.streamer is not None:
+            wanted.streamer.end()
+        return context.history[:, :known].clone()
 
     def drop_graphs(self) -> None:
-        for part in (self._prefill, *self._decoders.values()):
-            part.drop_graphs()
+        self._prefill.drop_graphs()
+        self._steps.clear()
 
-    def _ready(self, states: States, needed: int) -> tuple[Context, Decoder]:
+    def _holding(self, like: States, tokens: int) -> tuple[Context, Callable[[], torch.Tensor]]:
         """The cache is the proved one, doubled until it is enough: each length is a compilation."""
-        length = self._scenario.cache_tokens
-        while length < needed:
+        length, most = self._scenario.cache_tokens, most_positions(self._model)
+        while length < tokens:
             length *= 2
-        shape = len(states[0][0]), min(length, most_positions(self._model))
-        if self._context is None or (self._context.batch, self._context.length) != shape:
-            self._context = None
-            for decoder in self._decoders.values():
-                decoder.drop_graphs()
-            self._context = Context(states, shape[1])
-        if shape not in self._decoders:
-            self._decoders[shape] = Decoder(self._model, self._way)
-        return self._context, self._decoders[shape]
+        shape = len(like[0][0]), min(length, most) if tokens <= most else length
+        if shape not in self._steps:
+            if len(self._steps) == _MOST_CONTEXTS:
+                del self._steps[next(iter(self._steps))]
+            if shape not in self._decoders:
+                self._decoders[shape] = Decoder(self._model, self._way)
+            context = Context(like, shape[1])
+            self._steps[shape] = context, self._decoders[shape].step(context)
+        found = self._steps[shape] = self._steps.pop(shape)
+        return found
 
 
-def _ended(new: torch.Tensor, stops: torch.Tensor, pad: int | None) -> torch.Tensor:
-    """Padded after each row's first stop token, and cut after the last row's."""
-    stopping = torch.isin(new, stops).long()
-    over = stopping.cumsum(1) - stopping > 0
-    kept = int((~over).any(0).sum())
-    return new.masked_fill(over, int(stops[0]) if pad is None else pad)[:, :kept]
+class _Chooser:
+    """A step takes the likeliest token. This puts in another where the request would."""
+
+    def __init__(self, wanted: Request) -> None:
+        self._wanted = wanted
+        criteria = wanted.criteria
+        stops = [c.eos_token_id.view(-1).cpu() for c in criteria if type(c) is _ON_THE_HOST[1]]
+        self._stops = torch.cat([torch.empty(0, dtype=torch.int64, device="cpu"), *stops])
+        self._others = type(criteria)(c for c in criteria if type(c) not in _ON_THE_HOST)
+        self._pads = any(hasattr(each, "eos_token_id") for each in criteria)
+        self._over = torch.zeros(len(wanted.ids), dtype=torch.bool, device="cpu")
+
+    def settle(self, context: Context, logits: torch.Tensor, place: int) -> Callable[[], bool]:
+        """Returns what waits for the token at `place`, and tells if any row goes on after it."""
+        wanted, token = self._wanted, context.token
+        if wanted.processors or wanted.config.do_sample:
+            scores = logits.to(torch.float32, copy=True)
+            scores = wanted.processors(context.history[:, :place].clone(), scores)
+            if wanted.config.do_sample:
+                token = torch.multinomial(scores.softmax(-1), 1)
+            else:
+                token = scores.argmax(-1, keepdim=True)
+        if self._pads and self._over.any():
+            over = self._over[:, None].to(token.device, non_blocking=True)
+            token = torch.where(over, wanted.config._pad_token_tensor, token)
+        if token is not context.token:
+            context.token.copy_(token)
+            context.history[:, place : place + 1] = token
+        told = [token[:, 0]]
+        if self._others:
+            told.append(self._others(context.history[:, : place + 1].clone(), None))
+        arrived = _fetching(told)
+
+        def goes_on() -> bool:
+            tokens, *verdicts = arrived()
+            for ends in (torch.isin(tokens, self._stops), *verdicts):
+                self._over = self._over | ends.bool()
+            if wanted.streamer is not None:
+                wanted.streamer.put(tokens)
+            return not self._over.all()
+
+        return goes_on
+
+
+def _fetching(tensors: list[torch.Tensor]) -> Callable[[], list[torch.Tensor]]:
+    """Returns what waits for their copies on the host, but for no work that is queued later."""
+    copies = [each.to("cpu", non_blocking=True, copy=True) for each in tensors]
+    if tensors[0].device.type != "cuda":
+        return lambda: copies
+    event = torch.cuda.current_stream().record_event()
+
+    def arrived() -> list[torch.Tensor]:
+        event.synchronize()
+        return copies
+
+    return arrived

@@ -45,10 +45,7 @@ def fitted(scenario: Scenario, module: Any) -> Scenario:
         first = getattr(next(tables, None), "padding_idx", None)
         most -= 0 if first is None else first + 1
         return dataclasses.replace(scenario, prompt=min(scenario.prompt, most))
-    generate = min(scenario.generate, most // 2)
-    prompt = min(scenario.prompt, most - generate)
-    cache = scenario.cache and min(scenario.cache, most)
-    return dataclasses.replace(scenario, prompt=prompt, generate=generate, cache=cache)
+    return scenario.within(most)
 
 
 class Source:

@@ -5,22 +5,31 @@ rules out the fast attention kernels: the library's, for every contender, and ou
 """
 
 import contextlib
+import threading
 from collections.abc import Iterator
 from typing import Any
 
 from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS, sdpa_mask
 
+_LOCK = threading.Lock()
+_users = 0
+
 
 @contextlib.contextmanager
 def only_where_needed() -> Iterator[None]:
-    if ALL_MASK_ATTENTION_FUNCTIONS["sdpa"] is not sdpa_mask:
-        yield
-        return
-    ALL_MASK_ATTENTION_FUNCTIONS["sdpa"] = _mask
+    """The table is the process's, so it is put back only when the last thread is done."""
+    global _users
+    with _LOCK:
+        _users += 1
+        if ALL_MASK_ATTENTION_FUNCTIONS["sdpa"] is sdpa_mask:
+            ALL_MASK_ATTENTION_FUNCTIONS["sdpa"] = _mask
     try:
         yield
     finally:
-        ALL_MASK_ATTENTION_FUNCTIONS.pop("sdpa")
+        with _LOCK:
+            _users -= 1
+            if not _users and ALL_MASK_ATTENTION_FUNCTIONS["sdpa"] is _mask:
+                del ALL_MASK_ATTENTION_FUNCTIONS["sdpa"]
 
 
 def _mask(

@@ -1,5 +1,6 @@
 """What `autoresearch.apply` returns for a PyTorch model."""
 
+import dataclasses
 import functools
 import threading
 import warnings
@@ -32,8 +33,8 @@ def patch(model: Any, kit: Kit, scenario: Scenario) -> Any:
         "__module__": kind.__module__,
         "__qualname__": kind.__qualname__,
     }
-    if is_transformers(model) and hasattr(kind, "generate"):
-        members["generate"] = _method(kind.generate, router.generate)
+    if is_transformers(model) and hasattr(kind, "_sample"):
+        members["_sample"] = _method(kind._sample, router.sample)  # The loop under `generate`.
     twin = object.__new__(type(kind.__name__, (_Twin, kind), members))
     object.__setattr__(twin, "__dict__", vars(model))
     if reason := router.hindrance():
@@ -69,7 +70,7 @@ class _Router:
         self._dtypes = {site.dtype for sites in kit.sites.values() for site in sites}
         self._whole = next((phase for phase in (FORWARD, PREFILL) if phase in kit.sites), "")
         """The phase whose kernels serve a call of `forward`."""
-        self._lock = threading.RLock()
+        self._lock, self._generating = threading.RLock(), False
         self._device: torch.device | None = None
         self._parts: dict[str, Any] = {}
         self._take_stock()
@@ -88,18 +89,24 @@ class _Router:
                         return self._forward()((args, self._without_idle_mask(args, kwargs)))
         return self._model.forward(*args, **kwargs)
 
-    def generate(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def sample(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         from . import generation
 
-        model, decodes = self._model, DECODE in self._kit.sites
+        model = self._model
         with self._lock:
-            if decodes and self._is_open() and (wanted := generation.request(model, args, kwargs)):
+            # A logits processor may itself generate, while the cache is in use.
+            free = DECODE in self._kit.sites and not self._generating and self._is_open()
+            if free and (wanted := generation.request(model, *args, **kwargs)):
                 if DECODE not in self._parts:
                     ways = self._way(PREFILL), self._way(DECODE)
                     self._parts[DECODE] = generation.Generator(model, *ways, self._scenario)
-                with inference():
-                    return self._parts[DECODE](wanted)
-        return model.generate(*args, **kwargs)
+                self._generating = True
+                try:
+                    with inference():
+                        return self._parts[DECODE](wanted)
+                finally:
+                    self._generating = False
+        return model._sample(*args, **kwargs)
 
     def _take_stock(self) -> None:
         snapshot = self._snapshot = Snapshot(self._model)
@@ -115,9 +122,23 @@ class _Router:
         elif len(devices) > 1 or not all(each.is_cuda for each in weights):
             self._hindrance = "it is not wholly on one GPU"
         elif weights and self._dtypes and dtype not in self._dtypes:
-            self._hindrance = f"it is {dtype}, where the run was {' and '.join(sorted(self._dtypes))}"
+            self._hindrance = (
+                f"it is {dtype}, where the run was {' and '.join(sorted(self._dtypes))}"
+            )
+        elif objection := self._objection():
+            self._hindrance = objection
         elif devices != {self._device}:
             (self._device,), self._parts = devices, {}
+
+    def _objection(self) -> str | None:
+        model = self._model
+        if getattr(model, "hf_quantizer", None):
+            return "it is quantised"
+        if not (is_transformers(model) and hasattr(model, "_sample") and DECODE in self._kit.sites):
+            return None
+        from .decoding import objection
+
+        return objection(model)
 
     def _is_open(self) -> bool:
         if self.hindrance() or self._device is None or torch.is_autocast_enabled(self._device.type):
@@ -162,7 +183,8 @@ class _Router:
         assert self._device
         if phase not in self._kit.sites:
             return Way(capture=False)
-        return Way.of_kit(self._kit, phase, inductor=self._device.type == "cuda")
+        way = Way.of_kit(self._kit, phase, inductor=self._device.type == "cuda")
+        return dataclasses.replace(way, forgiving=True)
 
 
 def _current_device() -> torch.device:

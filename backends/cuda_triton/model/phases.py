@@ -9,12 +9,12 @@ from typing import Any
 import torch
 
 from autoresearch.errors import UsageError
+from autoresearch.model.factory import in_one_line
 from autoresearch.model.scenario import DECODE, FORWARD, PREFILL
 
 from . import decoding
 from .compiling import Way
-from .decoding import Context, Decoder, Prefill, greedy
-from .factory import in_one_line
+from .decoding import Context, Decoder, Prefill
 from .forward import Arguments, Forward, tensors
 from .loading import Source
 
@@ -164,7 +164,7 @@ class _DecodeBuild(Build):
     def __init__(self, bench: Bench, way: Way) -> None:
         super().__init__(bench, way)
         self._context, self._rewind = bench.prefilled
-        self._step = Decoder(bench.model, way).step(self._context, greedy)
+        self._step = Decoder(bench.model, way).step(self._context)
 
     def step(self) -> object:
         self._context.position.fill_(self._bench.lengths.prompt)

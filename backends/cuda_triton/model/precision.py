@@ -1,6 +1,7 @@
 """Runs a model at a higher precision, widening each weight only while it is used."""
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -10,7 +11,15 @@ from torch.utils import _pytree as pytree
 _CASTS = (torch.Tensor.half, torch.Tensor.bfloat16, torch.Tensor.float)
 
 
-class Widened(TorchFunctionMode):
+@contextlib.contextmanager
+def widened(dtype: torch.dtype) -> Iterator[None]:
+    """For a model whose weights are of `dtype`."""
+    # cuDNN's float32 convolutions are by default no more exact than float16.
+    with torch.backends.cudnn.flags(enabled=False), _Widened(dtype):
+        yield
+
+
+class _Widened(TorchFunctionMode):
     """Every float that a call takes or makes is wide, even where the model asks for another."""
 
     def __init__(self, dtype: torch.dtype) -> None:

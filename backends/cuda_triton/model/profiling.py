@@ -18,6 +18,7 @@ from autoresearch.model.inventory import Phase, Rest, Site
 from autoresearch.task import Task
 
 from .forward import tensors
+from .launches import device_times
 from .sites import find_sites
 
 _NOMINAL = Ceilings(bytes_per_s=3e12, flops_per_s=6e14)
@@ -39,7 +40,7 @@ class _Entry:
 
 
 class Tally:
-    """A backend for `torch.compile` that runs the graphs as they are, and keeps one phase's books."""
+    """A backend for `torch.compile` that runs graphs as they are, and keeps one phase's books."""
 
     def __init__(self, phase: str) -> None:
         self.phase = phase
@@ -87,7 +88,7 @@ def measure(steps: Mapping[Tally, Callable[[], object]], trace: Path) -> bool:
                     step()
             torch.cuda.synchronize()
     heard.export_chrome_trace(str(trace))
-    times = _device_times(heard.events())
+    times = device_times(trace)
     for tally, entries in counted.items():
         tally.entries = entries
         for account, entry in entries.items():
@@ -98,21 +99,6 @@ def measure(steps: Mapping[Tally, Callable[[], object]], trace: Path) -> bool:
     return all(times[tally.phase] for tally in steps)
 
 
-def _device_times(events: Any) -> dict[str, float]:
-    """By the name of each range on the host, of the launches that were made within it."""
-    times: dict[str, float] = collections.defaultdict(float)
-    for event in events:
-        if event.device_type == torch.autograd.DeviceType.CPU and event.is_user_annotation:
-            times[event.name] += _launched_us(event)
-    return times
-
-
-def _launched_us(event: Any) -> float:
-    # The card's copy of a range is listed among its kernels, and spans the idle time too.
-    own: float = sum(kernel.duration for kernel in event.kernels if kernel.name != event.name)
-    return own + sum(map(_launched_us, event.cpu_children))
-
-
 class _Accountant(fx.Interpreter):
     def __init__(self, module: fx.GraphModule, tally: Tally) -> None:
         super().__init__(module)
@@ -120,6 +106,8 @@ class _Accountant(fx.Interpreter):
         self._tally = tally
         found = find_sites(module)
         self._sites = [(site.workload, site.nodes) for site in found if not site.left]
+        self._uncounted = {node for site in found for node in sorted(site.nodes)[1:]}
+        """A site that is left is one call, whatever its nodes."""
         self._owners: dict[fx.Node, Account] = {
             node: f"{site.workload.name} ({site.left})" if site.left else site.workload
             for site in found
@@ -152,7 +140,7 @@ class _Accountant(fx.Interpreter):
         yield
         flops = counter.get_total_flops() - before if counter else 0
         entry = self._tally.entries[account]
-        entry.calls += 1
+        entry.calls += node not in self._uncounted
         if moved := _bytes_moved(node):
             seconds = max(moved / _NOMINAL.bytes_per_s, flops / _NOMINAL.flops_per_s)
             entry.time_us += _LAUNCH_US + 1e6 * seconds

@@ -3,9 +3,10 @@
 import contextlib
 import functools
 import gc
+import threading
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 import torch
 
@@ -25,6 +26,8 @@ class Replayed(Generic[T]):
         self._work, self._device, self._pieces = work, device, pieces
         self._possible = capture and device.type == "cuda"
         self._calls = 0
+        self._thread: threading.Thread | None = None
+        """That made the last call. Libraries set each thread up too, which cannot be captured."""
         self._graph: torch.cuda.CUDAGraph | None = None
         self._result: T
         self._recorded: list[tuple[Piece, int]] = []
@@ -41,7 +44,7 @@ class Replayed(Generic[T]):
             return self._result
         if not self._possible:
             return self._work()
-        if self._calls + 1 == CALLS_TO_CAPTURE:
+        if self._calls + 1 >= CALLS_TO_CAPTURE and self._thread is threading.current_thread():
             self._capture()
             return self()
         with _aside(self._device):
@@ -50,7 +53,7 @@ class Replayed(Generic[T]):
                 self._possible = not waited
             else:
                 result = self._work()
-        self._calls += 1
+        self._calls, self._thread = self._calls + 1, threading.current_thread()
         return result
 
     def _capture(self) -> None:
@@ -88,6 +91,21 @@ def _capture_stream(device: torch.device) -> torch.cuda.Stream:
     return torch.cuda.Stream(device)
 
 
+@functools.cache
+def _lasting_pool(device: torch.device) -> Any:
+    return torch.cuda.MemPool()
+
+
+def _secure_workspaces(device: torch.device) -> None:
+    """Has cuBLAS and cuBLASLt take this stream's scratch from memory that is never given back.
+
+    Graphs hold its address, and torch frees it whenever `torch.compile` makes a graph of its own.
+    """
+    with torch.cuda.use_mem_pool(_lasting_pool(device), device):
+        square = torch.zeros(8, 8, dtype=torch.float16, device=device)
+        torch.addmm(square[0], square, square @ square)
+
+
 @contextlib.contextmanager
 def _aside(device: torch.device) -> Iterator[torch.cuda.Stream]:
     """The default stream cannot be captured, and libraries set up each stream at its first use."""
@@ -95,6 +113,7 @@ def _aside(device: torch.device) -> Iterator[torch.cuda.Stream]:
     stream.wait_stream(usual)
     try:
         with torch.cuda.stream(stream):
+            _secure_workspaces(device)
             yield stream
     finally:
         usual.wait_stream(stream)
