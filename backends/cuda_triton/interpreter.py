@@ -48,6 +48,7 @@ class InterpreterRuntime:
         _imitate_tf32()
         _imitate_libdevice()
         _ignore_overlap()
+        _patch_once_a_launch()
         launch = interpreter.GridExecutor.__call__
 
         def counted(*args: Any, **keywords: Any) -> None:
@@ -132,6 +133,23 @@ def _mend_scalar_masks() -> None:
         return splat(builder, kind, scalar)
 
     interpreter.InterpreterBuilder.create_splat = mended
+
+
+def _patch_once_a_launch() -> None:
+    """The interpreter patches the language anew at each inner call, which is most of its time."""
+    patch, launch = interpreter._patch_lang, interpreter.GridExecutor.__call__
+    scopes: dict[int, Any] = {}
+
+    def once(function: Any) -> Any:
+        if (module := id(function.__globals__)) not in scopes:
+            scopes[module] = patch(function)
+        return scopes[module]
+
+    def afresh(*args: Any, **keywords: Any) -> None:
+        scopes.clear()
+        launch(*args, **keywords)
+
+    interpreter._patch_lang, interpreter.GridExecutor.__call__ = once, afresh
 
 
 def _imitate_tf32() -> None:
