@@ -54,7 +54,7 @@ class MetalMlx(Backend):
         return variables | ({_CACHE: str(cache)} if cache else {})
 
     def describe(self) -> Device:
-        gpu = self.gpu()
+        gpu = self._gpu_as_it_is()
         from . import device
 
         if self.is_present():
@@ -90,14 +90,12 @@ class MetalMlx(Backend):
         return MetalRuntime(gpu)
 
     def models(self) -> "Models":
-        self._require_packages()
+        gpu = self._gpu_as_it_is()
         from .model.models import MlxModels
 
-        # Not `gpu()`: this may be the user's own process, whose cache is not ours to limit.
         if self.is_present():
-            room = self.device_info()["max_recommended_working_set_size"]
-            return MlxModels(self, self.apple_gpu(), room)
-        return MlxModels(self, self.emulated_gpu(), psutil.virtual_memory().total)
+            return MlxModels(self, gpu, self.device_info()["max_recommended_working_set_size"])
+        return MlxModels(self, gpu, psutil.virtual_memory().total)
 
     def call(self, run: Run, inputs: Inputs, *, library: bool) -> Call:
         from .runtime import call
@@ -117,10 +115,9 @@ class MetalMlx(Backend):
 
     def gpu(self) -> Gpu:
         """Where launches go. Raises `UsageError` if something must be installed."""
-        self._require_packages()
+        gpu = self._gpu_as_it_is()
         from .device import limit_cache
 
-        gpu = self.apple_gpu() if self.is_present() else self.emulated_gpu()
         limit_cache(gpu)
         return gpu
 
@@ -147,6 +144,11 @@ class MetalMlx(Backend):
             checks_memory=True,
             errors={KernelFault: Status.WRONG, CannotEmulate: Status.NOT_RUN},
         )
+
+    def _gpu_as_it_is(self) -> Gpu:
+        """For what `apply` calls in the user's own process, whose cache is not ours to limit."""
+        self._require_packages()
+        return self.apple_gpu() if self.is_present() else self.emulated_gpu()
 
     def _require_packages(self) -> None:
         if self.is_present():

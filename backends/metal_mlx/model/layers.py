@@ -2,12 +2,15 @@
 
 Up to `FEW_ROWS`, as in decoding, a product takes in the norm before it, its gate and the residual
 after it. With more rows each operation has a kernel of its own.
+
+This Python runs for every layer and token, and a fast Mac waits for it. So all that follows from
+an input's shape is decided once, as a plan, and a call only looks its plan up.
 """
 
-import functools
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeAlias
 
 import mlx.core as mx
 
@@ -21,178 +24,222 @@ from autoresearch.tasks.quant_matmul import QuantMatmul
 from autoresearch.tasks.rmsnorm import RmsNorm
 from autoresearch.tasks.swiglu_mlp import SwiGluMlp
 
-from .choice import Choice, Run
-from .marks import Product, marked, note_of
-from .recognition import Linear, Mlp, Module, Norm, Path, child, dtype_name
+from .choice import Choice, Run, remembered
+from .marks import Marked, Product, marked
+from .modules import Module, Path, child, descendants, dtype_name
+from .recognition import Found, Linear, Mlp, Norm
 
 FEW_ROWS = 8
+
+Shape: TypeAlias = tuple[int, ...]
+Offer: TypeAlias = Callable[[Task], Run | None]
 
 
 @dataclass(slots=True)
 class _Normed:
+    """The note on a norm's result."""
+
     kind: str
     x: mx.array
     """Before the norm, as rows."""
-    parameters: Sequence[mx.array | float] = ()
-    readers: list[tuple[object, Module]] = field(default_factory=list)
-    expected: Sequence[tuple[object, Module]] = ()
-    ready: dict[int, mx.array] = field(default_factory=dict)
+    parameters: Sequence[mx.array | float]
+    readers: list[tuple[Linear, Module]]
+    expected: Sequence[tuple[Linear, Module]]
+    """The readers of the norm's last result. Only a hint of this one's."""
+    ready: dict[int, mx.array] | None = None
     """Products that one reader launched for the others, by the module's `id`."""
 
 
-class NormCall:
-    def __init__(self, norm: Norm, name: str, choice: Choice, original: Run) -> None:
-        self._norm, self._choice, self._original = norm, choice, original
-        self._kernel = choice.chooser(name, self._workload)
+Plan: TypeAlias = Callable[[Module, mx.array, _Normed | None], Any]
 
-    def __call__(self, module: Module, x: mx.array) -> Any:
-        norm = self._norm
-        if not (rows := _rows(x, norm)):
-            return self._original(module, x)
-        flat = x.reshape(rows, norm.k)
-        parameters = [*(module[name] for name in norm.parameters), norm.eps]
-        is_fused = rows <= FEW_ROWS and norm.readers
-        if not is_fused and (run := self._kernel(self._choice.phase, rows)):
-            weight = 1.0 + parameters[0] if norm.kind == "rms_offset" else parameters[0]
-            y = run(flat, weight, *parameters[1:]).reshape(x.shape)
-        else:
-            y = self._original(module, x)
-        if rows > FEW_ROWS:
+
+def method_of(found: Found, module: Module, choice: Choice) -> Run:
+    """`module` is the twin's, and any inside it have their methods already."""
+    original, operation = getattr(type(module), found.method), found.operation
+    classes = {path: type(each) for path, each in descendants(module).items()}
+    planner = {Linear: _plan_linear, Norm: _plan_norm, Mlp: _plan_mlp}[type(operation)]
+
+    @remembered
+    def plan_for(phase: str, shape: Shape, dtype: mx.Dtype, norm: str) -> Plan | None:
+        if shape[-1:] != (operation.k,) or dtype != operation.dtype or 0 in shape:
+            return None
+
+        def offer(workload: Task) -> Run | None:
+            # The three products before attention have one owner.
+            name = found.name.rpartition(".")[0] if type(workload) is FusedQkv else found.name
+            return choice.find(workload, phase, name)
+
+        return planner(_Site(operation, classes, original, shape, norm, offer))
+
+    def method(self: Module, /, *arguments: Any, **keywords: Any) -> Any:
+        if (phase := choice.phase) and len(arguments) == 1 and not keywords and not self._training:
+            x = arguments[0]
+            note = x.note if type(x) is Marked and type(x.note) is _Normed else None
+            norm = note.kind if note else "none"
+            if isinstance(x, mx.array) and (plan := plan_for(phase, x.shape, x.dtype, norm)):
+                return plan(self, x, note)
+        return original(self, *arguments, **keywords)
+
+    return method
+
+
+@dataclass(frozen=True)
+class _Site:
+    """A recognised module, given an input of one shape."""
+
+    operation: Any
+    classes: dict[Path, type]
+    original: Run
+    shape: Shape
+    norm: str
+    """That which made the input."""
+    offer: Offer
+
+    @property
+    def rows(self) -> int:
+        return math.prod(self.shape[:-1])
+
+    def sizes(self, linear: Linear) -> dict[str, Any]:
+        return {"m": self.rows, "n": linear.n, "k": linear.k, "dtype": dtype_name(linear.dtype)}
+
+    def fused(self, linear: Linear, **parts: Any) -> Run | None:
+        task = FusedQuantLinear if linear.bits else FusedLinear
+        options = linear.storage | parts | {"norm": self.norm, "bias": bool(linear.biases)}
+        return self.offer(task(**self.sizes(linear), **options))
+
+
+def _plan_norm(site: _Site) -> Plan | None:
+    norm: Norm = site.operation
+    original, shape, flat = site.original, site.shape, (site.rows, norm.k)
+    task = LayerNorm if norm.kind == "layer" else RmsNorm
+    run = site.offer(task(rows=site.rows, cols=norm.k, dtype=dtype_name(norm.dtype)))
+    readers: list[tuple[Linear, Module]] = []
+
+    def alone(module: Module, x: mx.array, _: object) -> Any:
+        assert run
+        weight, *bias = (module[name] for name in norm.parameters)
+        weight = 1.0 + weight if norm.kind == "rms_offset" else weight
+        return run(x.reshape(flat), weight, *bias, norm.eps).reshape(shape)
+
+    def noted(module: Module, x: mx.array, _: object) -> Any:
+        nonlocal readers
+        expected, readers = readers, []
+        y = alone(module, x, None) if run else original(module, x)
+        parameters = (*map(module.__getitem__, norm.parameters), norm.eps)
+        return marked(y, _Normed(norm.kind, x.reshape(flat), parameters, readers, expected))
+
+    return noted if site.rows <= FEW_ROWS else alone if run else None
+
+
+def _plan_linear(site: _Site) -> Plan | None:
+    if site.rows > FEW_ROWS:
+        return _plan_product(site)
+    linear: Linear = site.operation
+    original, names = site.original, linear.weights + linear.biases
+    flat, shape, wide = (site.rows, linear.k), (*site.shape[:-1], linear.n), (site.rows, linear.n)
+    plain, adding = site.fused(linear), site.fused(linear, residual=True)
+    together = _plan_three(site)
+
+    def plan(module: Module, x: mx.array, note: _Normed | None) -> Any:
+        if note:
+            note.readers.append((linear, module))
+            if len(note.expected) == 3 and note.expected[0][1] is module:
+                note.ready = together(note)
+            if note.ready and (ready := note.ready.pop(id(module), None)) is not None:
+                return ready.reshape(shape)
+        if not (plain or adding):
+            return original(module, x)
+        first = (note.x if note else x.reshape(flat), *map(module.__getitem__, names))
+        last = note.parameters if note else ()
+        y = plain(*first, *last).reshape(shape) if plain else original(module, x)
+        if not adding:
             return y
-        expected, norm.readers = norm.readers, []
-        return marked(y, _Normed(norm.kind, flat, parameters, norm.readers, expected))
+        return marked(y, Product(lambda z: adding(*first, z.reshape(wide), *last).reshape(shape)))
 
-    def _workload(self, rows: int) -> Task:
-        task = LayerNorm if self._norm.kind == "layer" else RmsNorm
-        return task(rows=rows, cols=self._norm.k, dtype=dtype_name(self._norm.dtype))
+    return plan if plain or adding or site.norm != "none" else None
 
 
-class LinearCall:
-    def __init__(self, linear: Linear, name: str, choice: Choice, original: Run) -> None:
-        self._linear, self._choice, self._original = linear, choice, original
-        self._plain = choice.chooser(name, self._plain_workload)
-        self._fused = choice.chooser(name, functools.partial(_fused_workload, linear))
-        self._three = choice.chooser(name.rpartition(".")[0], self._qkv_workload)
+def _plan_three(site: _Site) -> Callable[[_Normed], dict[int, mx.array] | None]:
+    q: Linear = site.operation
 
-    def __call__(self, module: Module, x: mx.array) -> Any:
-        linear, phase = self._linear, self._choice.phase
-        if not (rows := _rows(x, linear)):
-            return self._original(module, x)
-        shape = (*x.shape[:-1], -1)
-        operands = _operands([(linear, module)])
-        if rows > FEW_ROWS:
-            if not (run := self._plain(phase, rows)):
-                return self._original(module, x)
-            if linear.bits and linear.biases:
-                return run(x.reshape(rows, -1), *operands[:-1]).reshape(shape) + operands[-1]
-            return run(x.reshape(rows, -1), *operands).reshape(shape)
+    @remembered
+    def run_for(k: Linear, v: Linear) -> Run | None:
+        if q.bits or not (q.kind == k.kind == v.kind and k.n == v.n):
+            return None
+        sizes = site.sizes(q)
+        sizes |= {"n_q": sizes.pop("n"), "n_kv": k.n}
+        return site.offer(FusedQkv(**sizes, norm=site.norm, bias=bool(q.biases)))
 
-        normed = _read(x, rows, linear, module)
-        if len(normed.expected) == 3 and normed.expected[0][1] is module:
-            self._launch_three(normed, rows)
-        if (ready := normed.ready.pop(id(module), None)) is not None:
-            return ready.reshape(shape)
-        if run := self._fused(phase, rows, normed.kind, False):
-            y = run(normed.x, *operands, *normed.parameters).reshape(shape)
-        else:
-            y = self._original(module, x)
-        if not (adding := self._fused(phase, rows, normed.kind, True)):
-            return y
+    def together(note: _Normed) -> dict[int, mx.array] | None:
+        (first, queries), (k, keys), (v, values) = note.expected
+        if first is not q or not (run := run_for(k, v)):
+            return None
+        results = run(note.x, *_operands(note.expected), *note.parameters)
+        return {id(queries): results[0], id(keys): results[1], id(values): results[2]}
 
-        def plus(residual: mx.array) -> Any:
-            return adding(normed.x, *operands, residual.reshape(rows, -1), *normed.parameters)
-
-        return marked(y, Product(plus))
-
-    def _launch_three(self, normed: _Normed, rows: int) -> None:
-        layers = [(each, module) for each, module in normed.expected if type(each) is Linear]
-        if len(layers) < 3 or self._linear.bits:
-            return
-        (q, _), (k, _), (v, _) = layers
-        if not (q.kind == k.kind == v.kind and k.n == v.n):
-            return
-        if run := self._three(self._choice.phase, rows, normed.kind, k.n):
-            results = run(normed.x, *_operands(layers), *normed.parameters)
-            normed.ready = {id(module): y for (_, module), y in zip(layers, results, strict=True)}
-
-    def _plain_workload(self, rows: int) -> Task:
-        linear = self._linear
-        if linear.bits:
-            return QuantMatmul(**_sizes(linear, rows), **linear.storage, strict=True)
-        return Gemm(**_sizes(linear, rows), layout="linear", bias=bool(linear.biases))
-
-    def _qkv_workload(self, rows: int, norm: str, n_kv: int) -> Task:
-        sizes = _sizes(self._linear, rows)
-        n_q, bias = sizes.pop("n"), bool(self._linear.biases)
-        return FusedQkv(**sizes, n_q=n_q, n_kv=n_kv, norm=norm, bias=bias)
+    return together
 
 
-class MlpCall:
-    def __init__(
-        self, mlp: Mlp, name: str, choice: Choice, original: Run, classes: Mapping[Path, type]
-    ) -> None:
-        """`classes` has that of each module inside."""
-        self._mlp, self._choice, self._original, self._classes = mlp, choice, original, classes
-        first, *up, down = mlp.layers.values()
-        self._opening = first
-        parts = {"activation": mlp.activation, "gate": bool(up)}
-        self._first = choice.chooser(name, functools.partial(_fused_workload, first, **parts))
-        self._whole = choice.chooser(name, self._whole_workload)
-        is_plain = not any(layer.bits or layer.biases for layer in mlp.layers.values())
-        self._is_swiglu = is_plain and up and mlp.activation == "silu" and down.n == first.k
+def _plan_product(site: _Site) -> Plan | None:
+    linear: Linear = site.operation
+    flat, shape, sizes = (site.rows, linear.k), (*site.shape[:-1], linear.n), site.sizes(linear)
+    if linear.bits:
+        run = site.offer(QuantMatmul(**sizes, **linear.storage, strict=True))
+        taken, added = linear.weights, linear.biases
+    else:
+        run = site.offer(Gemm(**sizes, layout="linear", bias=bool(linear.biases)))
+        taken, added = linear.weights + linear.biases, ()
+    if not run:
+        return None
 
-    def __call__(self, module: Module, x: mx.array) -> Any:
-        mlp, phase = self._mlp, self._choice.phase
-        if not ((rows := _rows(x, self._opening)) and self._is_unchanged(module)):
-            return self._original(module, x)
-        layers = [(each, child(module, path)) for path, each in mlp.layers.items()]
-        if rows <= FEW_ROWS:
-            normed = _read(x, rows, mlp, module)
-            if run := self._first(phase, rows, normed.kind, False):
-                hidden = run(normed.x, *_operands(layers[:-1]), *normed.parameters)
-                return layers[-1][1](hidden.reshape(*x.shape[:-1], -1))
-        elif self._is_swiglu and (run := self._whole(phase, rows)):
-            return run(x.reshape(rows, -1), *_operands(layers)).reshape(x.shape)
-        return self._original(module, x)
+    def plan(module: Module, x: mx.array, _: object) -> Any:
+        y = run(x.reshape(flat), *map(module.__getitem__, taken)).reshape(shape)
+        return y + module[added[0]] if added else y
 
-    def _is_unchanged(self, module: Module) -> bool:
-        """Since it was recognised, a layer may have been quantised, or given an adapter."""
+    return plan
+
+
+def _plan_mlp(site: _Site) -> Plan | None:
+    mlp: Mlp = site.operation
+    first, *up, down = linears = list(mlp.layers.values())
+    original, flat, is_few = site.original, (site.rows, first.k), site.rows <= FEW_ROWS
+    is_plain = not any(each.bits or each.biases for each in linears)
+    if is_few:
+        run = site.fused(first, activation=mlp.activation, gate=bool(up))
+    elif is_plain and up and mlp.activation == "silu" and down.n == first.k:
+        dtype = dtype_name(first.dtype)
+        run = site.offer(SwiGluMlp(m=site.rows, dim=first.k, hidden=first.n, dtype=dtype))
+    else:
+        return None
+    if not run:
+        return None
+    shape = (*site.shape[:-1], first.n) if is_few else site.shape
+    paths = [*mlp.layers, *(path for path in site.classes if path not in mlp.layers)]
+    classes = [site.classes[path] for path in paths]
+
+    def plan(module: Module, x: mx.array, note: _Normed | None) -> Any:
+        # Since it was recognised, a layer may have been quantised, or given an adapter.
         try:
-            for path, kind in self._classes.items():
-                if type(inner := child(module, path)) is not kind or inner.training:
-                    return False
+            parts = [child(module, path) for path in paths]
         except LookupError:
-            return False
-        return True
+            return original(module, x)
+        for part, kind in zip(parts, classes):  # noqa: B905
+            if type(part) is not kind or part._training:
+                return original(module, x)
+        layers = list(zip(linears, parts))  # noqa: B905
+        if not is_few:
+            return run(x.reshape(flat), *_operands(layers)).reshape(shape)
+        _, last = layers.pop()
+        if note:
+            return last(run(note.x, *_operands(layers), *note.parameters).reshape(shape))
+        return last(run(x.reshape(flat), *_operands(layers)).reshape(shape))
 
-    def _whole_workload(self, rows: int) -> Task:
-        first = self._opening
-        return SwiGluMlp(m=rows, dim=first.k, hidden=first.n, dtype=dtype_name(first.dtype))
-
-
-def _rows(x: mx.array, taker: Linear | Norm) -> int:
-    """0 for an input that is not the kind it was recognised with."""
-    return x.size // taker.k if x.dtype == taker.dtype and x.shape[-1:] == (taker.k,) else 0
-
-
-def _read(x: mx.array, rows: int, reader: object, module: Module) -> _Normed:
-    if normed := note_of(x, _Normed):
-        normed.readers.append((reader, module))
-        return normed
-    return _Normed("none", x.reshape(rows, -1))
+    return plan
 
 
 def _operands(layers: Sequence[tuple[Linear, Module]]) -> list[mx.array]:
     """In every task's order: all the weights, then all the biases."""
     weights = [module[name] for linear, module in layers for name in linear.weights]
-    return weights + [module[name] for linear, module in layers for name in linear.biases]
-
-
-def _sizes(linear: Linear, rows: int) -> dict[str, Any]:
-    return {"m": rows, "n": linear.n, "k": linear.k, "dtype": dtype_name(linear.dtype)}
-
-
-def _fused_workload(linear: Linear, rows: int, norm: str, residual: bool, **parts: Any) -> Task:
-    task = FusedQuantLinear if linear.bits else FusedLinear
-    options = linear.storage | parts | {"norm": norm, "residual": residual}
-    return task(**_sizes(linear, rows), **options, bias=bool(linear.biases))
+    if not layers[0][0].biases:
+        return weights
+    return weights + [module[linear.biases[0]] for linear, module in layers]

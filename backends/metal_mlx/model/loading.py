@@ -1,24 +1,25 @@
 """From a scenario to a model, and the work that every entrant does with it."""
 
-import collections
 import dataclasses
 import inspect
 from collections.abc import Mapping
-from typing import Any
 
 import mlx.core as mx
 import mlx.nn as nn
-from mlx.utils import tree_flatten, tree_map
+from mlx.utils import tree_map
 
 from autoresearch.errors import UsageError, unknown
 from autoresearch.model.factory import call_factory
 from autoresearch.model.scenario import DECODE, FORWARD, PREFILL, Input, Scenario
 
 from . import pretrained
-from .recognition import Module, dtype_name
+from .layers import FEW_ROWS
+from .modules import Module, dtype_name, dtype_of, is_float, weight_bytes
 from .steps import Arguments, Decode, Forward, Prefill, Steps
 
 _SEED = 0
+_EMULATED_BYTES = 1 << 28
+"""Of weights, times the tokens that pass through them: some seconds' work."""
 _RETURNS = "return `module, inputs`, where inputs is an array, a tuple or a dict by argument"
 
 
@@ -38,7 +39,7 @@ class Subject:
         return f"{name}, {size}, {dtype_name(dtype_of(self.model))}{quantised}"
 
 
-def load(scenario: Scenario) -> Subject:
+def load(scenario: Scenario, *, emulated: bool) -> Subject:
     mx.random.seed(_SEED)
     model, example = _made(*scenario.factory) if scenario.factory else (None, None)
     model = pretrained.load(scenario) if model is None else model
@@ -58,7 +59,11 @@ def load(scenario: Scenario) -> Subject:
         fitted = _fitted(scenario, model)
         if fitted.prompt != scenario.prompt:
             warnings.append(f"the prompt is {fitted.prompt} tokens: the model has room for no more")
-        phases = {PREFILL: Prefill(model, fitted), DECODE: Decode(model, fitted)}
+        if (checked := _affordable(fitted, model) if emulated else fitted) != fitted:
+            lengths = f"a prompt of {checked.prompt} tokens, and {checked.generate} more"
+            warnings.append(f"the emulator is slow, so the model is checked on {lengths}")
+        shared = model, fitted, checked
+        phases = {PREFILL: Prefill(*shared), DECODE: Decode(*shared)}
     else:
         raise UsageError(
             f"the inputs of {type(model).__name__} are not known: return them from the factory, or "
@@ -75,27 +80,6 @@ def decodes(model: Module) -> bool:
     """Whether it is a language model, as mlx-lm's `generate` wants one."""
     has_layers = hasattr(model, "layers") or hasattr(model, "make_cache")
     return has_layers and "cache" in inspect.signature(model.__call__).parameters
-
-
-def is_float(value: object) -> bool:
-    return isinstance(value, mx.array) and mx.issubdtype(value.dtype, mx.floating)
-
-
-def weight_bytes(model: Module) -> int:
-    return sum(weight.nbytes for weight in _weights(model))
-
-
-def dtype_of(model: Module) -> mx.Dtype:
-    """That of the most weights, or of their scales."""
-    counts: collections.Counter[mx.Dtype] = collections.Counter()
-    for weight in filter(is_float, _weights(model)):
-        counts[weight.dtype] += weight.size
-    return counts.most_common(1)[0][0] if counts else mx.float32
-
-
-def _weights(model: Module) -> list[mx.array]:
-    named: Any = tree_flatten(model.parameters())
-    return list({id(weight): weight for _, weight in named}.values())
 
 
 def _made(file: str, name: str) -> tuple[Module, Arguments | None]:
@@ -115,6 +99,14 @@ def _fitted(scenario: Scenario, model: Module) -> Scenario:
     settings = getattr(model, "args", None)
     most = getattr(settings, "n_positions", 0) or getattr(settings, "max_position_embeddings", 0)
     return scenario.within(most) if most else scenario
+
+
+def _affordable(scenario: Scenario, model: Module) -> Scenario:
+    tokens = _EMULATED_BYTES // max(weight_bytes(model), 1) // scenario.batch
+    prompt, generate = max(tokens, FEW_ROWS + 4), max(tokens // 8, 2)
+    return dataclasses.replace(
+        scenario, prompt=min(scenario.prompt, prompt), generate=min(scenario.generate, generate)
+    )
 
 
 def _drawn(wanted: Input, model: Module) -> mx.array:

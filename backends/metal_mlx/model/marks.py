@@ -19,12 +19,14 @@ _assign = mx.array.__setitem__
 
 class Marked(mx.array):
     __slots__ = ("note",)
-    note: object
+    note: Any
 
     def __add__(self, other: Any) -> Any:
-        for product, residual in ((other, self), (self, other)):
-            if (note := note_of(product, Product)) and _is_like(residual, product):
-                return note.plus(residual).reshape(product.shape)
+        if isinstance(other, mx.array) and other.shape == self.shape and other.dtype == self.dtype:
+            if type(self.note) is Product:
+                return self.note.plus(other)
+            if note := note_of(other, Product):
+                return note.plus(self)
         return mx.array.__add__(self, other)
 
     __radd__ = __add__
@@ -46,10 +48,6 @@ def marked(value: mx.array, note: object) -> mx.array:
 def note_of(array: object, kind: type[Note]) -> Note | None:
     note = getattr(array, "note", None) if type(array) is Marked else None
     return note if type(note) is kind else None
-
-
-def _is_like(one: object, other: mx.array) -> bool:
-    return isinstance(one, mx.array) and (one.shape, one.dtype) == (other.shape, other.dtype)
 
 
 def _forgetting(name: str) -> Callable[..., Any]:

@@ -16,15 +16,17 @@ from autoresearch.model.scenario import Scenario
 
 from ..gpu import Gpu
 from .adapter import MlxAdapter
-from .loading import decodes, dtype_of
+from .launcher import Launcher
+from .loading import decodes
+from .modules import Module, dtype_name, dtype_of
 from .overlay import Overlay
 from .patch import Twin, with_kit
-from .recognition import Module, dtype_name, recognise
+from .recognition import recognise
 
 
 class MlxModels:
     def __init__(self, backend: Backend, gpu: Gpu, room: int) -> None:
-        self._backend, self._gpu, self._room = backend, gpu, room
+        self._launcher, self._gpu, self._room = Launcher(backend, gpu), gpu, room
 
     @property
     def imports(self) -> Mapping[str, object]:
@@ -39,7 +41,7 @@ class MlxModels:
         return {each.name: each.version for each in importlib.metadata.distributions(name="mlx-lm")}
 
     def adapter(self, scenario: Scenario) -> MlxAdapter:
-        return MlxAdapter(self._backend, self._gpu, scenario, self._room)
+        return MlxAdapter(self._launcher, self._gpu, scenario, self._room)
 
     def patch(self, model: Any, kit: Kit, scenario: Scenario) -> Module:
         if not isinstance(model, nn.Module):
@@ -47,7 +49,7 @@ class MlxModels:
                 f"this run is for an mlx.nn.Module, and not for a {type(model).__name__}"
             )
         original: Module = model.original if isinstance(model, Twin) else model
-        twin = with_kit(original, recognise(original), kit, lambda piece: piece.run)
+        twin = with_kit(original, recognise(original), kit, self._launcher)
         if decodes(original) and not hasattr(original, "generate"):
             type(twin).generate = _generate
         for caution in self._cautions(original, kit):

@@ -4,7 +4,6 @@ The twin's arrays are the model's own memory. Each of its modules that is replac
 of its own, so the model, MLX, mlx-lm and every other model in the process stay as they are.
 """
 
-import copy
 import dataclasses
 import functools
 from collections.abc import Callable, Collection, Sequence
@@ -16,10 +15,10 @@ from autoresearch.model.kit import Kit, Piece
 from autoresearch.model.scenario import DECODE, FORWARD, PREFILL
 from autoresearch.task import Task
 
-from .attention import AttentionCall, attends
+from . import attention, layers
 from .choice import Choice, Find, Run
-from .layers import LinearCall, MlpCall, NormCall
-from .recognition import Found, Linear, Module, Norm, descendants
+from .modules import Module, copy_of, named
+from .recognition import Found
 
 _RUN_TIME_SIZES = ("m", "rows", "batch", "seq")
 
@@ -31,83 +30,65 @@ class Twin:
 
 
 def with_kit(
-    model: Module, found: Sequence[Found], kit: Kit, run_of: Callable[[Piece], Run]
+    model: Module, found: Sequence[Found], kit: Kit, launcher: Callable[[Piece, str], Run]
 ) -> Module:
-    def find(workload: Task, phase: str, name: str) -> Run | None:
-        piece = kit.find(workload, phase)
-        # On other weights it would be right, but nothing says that it would be faster.
-        return run_of(piece) if piece and _fixed(piece.workload) == _fixed(workload) else None
+    launch = functools.cache(launcher)
 
-    return twin_of(model, found, find, [phase for phase in kit.sites if kit.key(phase)])
+    @functools.lru_cache(1024)
+    def run_of(workload: Task, phase: str) -> Run | None:
+        # On other weights a kernel would be right, but nothing says that it would be faster.
+        alike = [site for site in kit.sites[phase] if _fixed(site) == _fixed(workload)]
+        piece = dataclasses.replace(kit, sites={phase: alike}).find(workload, phase)
+        return launch(piece, phase) if piece else None
+
+    phases = [phase for phase in kit.sites if kit.key(phase)]
+    return twin_of(model, found, lambda workload, phase, _: run_of(workload, phase), phases)
 
 
 def twin_of(model: Module, found: Sequence[Found], find: Find, phases: Collection[str]) -> Module:
     """`phases` are those that have kernels."""
     copies: dict[int, Module] = {}
-    twin, choice = copy.deepcopy(model, copies), Choice(find)
-    for module in {id(each): each for each in twin.modules()}.values():
-        kind = type(module)
-        bases = (kind, Twin) if module is twin else (kind,)
-        module.__class__ = type(kind.__name__, bases, {"__module__": kind.__module__})
-    for each in found:
-        module = copies[id(each.module)]
-        _replace(module, each.method, _call_of(each, module, choice), choice, unary=True)
-    for name, module in {id(each[1]): each for each in twin.named_modules()}.values():
-        if attends(original := type(module).__call__):
-            _replace(module, "__call__", AttentionCall(name, choice, original), choice, unary=False)
-    _tell_phases(type(twin), choice, phases)
+    twin, choice = copy_of(model, copies), Choice(find)
+    if phases:
+        for name, module in named(twin):
+            if method := attention.method_of(name, module, choice):
+                _give(module, "__call__", method)
+        for each in found:
+            module = copies[id(each.module)]
+            _give(module, each.method, layers.method_of(each, module, choice))
+    _give(twin, "__call__", _telling_phases(type(twin).__call__, choice, phases), Twin)
     type(twin).original = property(lambda _: model)
     return twin
 
 
-def _call_of(found: Found, module: Module, choice: Choice) -> Run:
-    operation = found.operation
-    shared = found.name, choice, getattr(type(module), found.method)
-    if isinstance(operation, Linear):
-        return LinearCall(operation, *shared)
-    if isinstance(operation, Norm):
-        return NormCall(dataclasses.replace(operation, readers=[]), *shared)
-    return MlpCall(operation, *shared, {path: type(m) for path, m in descendants(module).items()})
+def _give(module: Module, name: str, method: Run, *bases: type) -> None:
+    kind = type(module)
+    method = functools.wraps(getattr(kind, name))(method)  # mlx-lm reads the signature.
+    members = {"__module__": kind.__module__, name: method}
+    object.__setattr__(module, "__class__", type(kind.__name__, (kind, *bases), members))
 
 
-def _replace(module: Module, method: str, call: Run, choice: Choice, *, unary: bool) -> None:
-    original = getattr(type(module), method)
+def _telling_phases(inner: Run, choice: Choice, phases: Collection[str]) -> Run:
+    device = mx.Device(mx.gpu if mx.metal.is_available() else mx.cpu)
 
-    def replaced(self: Module, *arguments: Any, **keywords: Any) -> Any:
-        if (
-            choice.phase
-            and not self.training  # A kernel has no gradient.
-            and (not unary or (len(arguments) == 1 and not keywords and _is_array(arguments[0])))
-        ):
-            return call(self, *arguments, **keywords)
-        return original(self, *arguments, **keywords)
-
-    setattr(type(module), method, functools.wraps(original)(replaced))
-
-
-def _tell_phases(root: Any, choice: Choice, phases: Collection[str]) -> None:
-    inner, device = root.__call__, mx.Device(mx.gpu if mx.metal.is_available() else mx.cpu)
-
-    @functools.wraps(inner)  # mlx-lm reads the signature.
-    def call(model: Module, *arguments: Any, **keywords: Any) -> Any:
+    def call(model: Module, /, *arguments: Any, **keywords: Any) -> Any:
         phase = FORWARD if FORWARD in phases else _phase_of([*arguments, *keywords.values()])
-        choice.phase = phase if phase in phases and mx.default_device() == device else None
+        is_open = phase in phases and not model.training and mx.default_device() == device
+        choice.phase = phase if is_open else None
         try:
             return inner(model, *arguments, **keywords)
         finally:
             choice.phase = None
 
-    root.__call__ = call
+    return call
 
 
 def _phase_of(arguments: Sequence[Any]) -> str:
     """By the tokens, or by their embeddings."""
-    lengths = (x.shape[1] for x in arguments if _is_array(x) and x.ndim > 1 and x.size)
-    return DECODE if next(lengths, 0) == 1 else PREFILL
-
-
-def _is_array(value: object) -> bool:
-    return isinstance(value, mx.array)
+    arrays = (x for x in arguments if isinstance(x, mx.array))
+    return (
+        DECODE if next((x.shape[1] for x in arrays if x.ndim > 1 and x.size), 0) == 1 else PREFILL
+    )
 
 
 def _fixed(workload: Task) -> dict[str, int]:

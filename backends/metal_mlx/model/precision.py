@@ -9,8 +9,7 @@ import mlx.core as mx
 from mlx.utils import tree_map, tree_map_with_path
 
 from .choice import Run
-from .loading import dtype_of, is_float
-from .recognition import Module
+from .modules import Module, dtype_of, is_float
 
 
 @contextlib.contextmanager

@@ -1,6 +1,7 @@
 """A model of mlx-lm's, by its hub name or its folder. No weight is read until it is used."""
 
 import importlib.util
+import tempfile
 from pathlib import Path
 from typing import Any
 
@@ -13,14 +14,14 @@ from autoresearch.model.factory import in_one_line
 from autoresearch.model.pretrained import VECTOR_NOISE, bad_weights, needs_remote_code, not_fetched
 from autoresearch.model.scenario import Scenario
 
-from .recognition import Module
+from .modules import Module, is_float
 
 _WEIGHTS = "model*.safetensors"
 
 
 def require_mlx_lm() -> None:
     if importlib.util.find_spec("mlx_lm") is None:
-        raise UsageError("it needs mlx-lm: pip install 'autoresearch[mlx-lm]'")
+        raise UsageError("a language model needs mlx-lm here: pip install 'autoresearch[mlx-lm]'")
 
 
 def load(scenario: Scenario) -> Module:
@@ -40,10 +41,15 @@ def load(scenario: Scenario) -> Module:
         raise needs_remote_code(source)
     files = ["*.json", *["*.py"] * is_remote]
     if scenario.random_weights:
-        return _random(_build(scenario, _folder(source, files), strict=False), config)
+        return _random(_architecture(scenario, _folder(source, files)), config)
     if not any(_folder(source, [*files, _WEIGHTS]).glob(_WEIGHTS)):
         raise bad_weights(f"{source} has no weights that mlx-lm reads ({_WEIGHTS})")
-    return _build(scenario, folder, strict=True)
+    try:
+        return _build(scenario, folder, strict=True)
+    except Exception as error:
+        _architecture(scenario, folder)  # It raises if the weights are not the cause.
+        cause = in_one_line(error)
+        raise bad_weights(f"the weights of {source} do not load ({cause})") from None
 
 
 def _folder(source: str, files: list[str]) -> Path:
@@ -58,21 +64,30 @@ def _folder(source: str, files: list[str]) -> Path:
         raise not_fetched(source, error) from None
 
 
+def _architecture(scenario: Scenario, folder: Path) -> Module:
+    """mlx-lm reads any weights that it finds, so it is shown the folder without them."""
+    with tempfile.TemporaryDirectory() as bare:
+        for each in set(folder.iterdir()) - set(folder.glob(_WEIGHTS)):
+            Path(bare, each.name).symlink_to(each)
+        try:
+            return _build(scenario, Path(bare), strict=False)
+        except Exception as error:
+            cause = in_one_line(error)
+            raise UsageError(f"mlx-lm cannot build {scenario.source}: {cause}") from None
+
+
 def _build(scenario: Scenario, folder: Path, *, strict: bool) -> Module:
     from mlx_lm import utils
 
-    try:
-        trust = scenario.trust_remote_code
-        return utils.load_model(folder, lazy=True, strict=strict, trust_remote_code=trust)[0]
-    except Exception as error:
-        raise UsageError(f"mlx-lm cannot load {scenario.source}: {in_one_line(error)}") from None
+    trust = scenario.trust_remote_code
+    return utils.load_model(folder, lazy=True, strict=strict, trust_remote_code=trust)[0]
 
 
 def _random(model: Module, config: dict[str, Any]) -> Module:
     """In the dtype and the quantisation that `config` names."""
 
     def stirred(weight: mx.array) -> mx.array:
-        is_vector = weight.ndim == 1 and mx.issubdtype(weight.dtype, mx.floating)
+        is_vector = weight.ndim == 1 and is_float(weight)
         return weight + VECTOR_NOISE * mx.random.normal(weight.shape) if is_vector else weight
 
     model.update(tree_map(stirred, model.parameters()))

@@ -4,12 +4,11 @@ A module's parameters suggest what it might be. It is that if its graph equals t
 operation on the same parameters. No name of a class, a child or a parameter counts.
 """
 
-import copy
 import functools
 import itertools
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
-from typing import Any, TypeAlias
+from dataclasses import dataclass
+from typing import Any
 
 import mlx.core as mx
 import mlx.nn as nn
@@ -18,24 +17,19 @@ from mlx.utils import tree_flatten, tree_unflatten
 from autoresearch.dtypes import DTYPES
 
 from .expression import Expression, expression_of
-
-Module: TypeAlias = Any
-Path: TypeAlias = tuple[str | int, ...]
+from .modules import Module, Path, child, copy_of, descendants, dtype_name, named
+from .witness import operations_behind
 
 _METHODS = ("__call__", "as_linear")
 """The second is MLX's name for an embedding's use as the head."""
-_PROBES = ((1, 1), (2, 19))
-"""The axes before the last, for a step of decoding and for a prompt."""
+_PROBES = ((1, 1), (3, 8209))
+"""The axes before the last. A model may take another path for one token, or for very many."""
 _FORMATS = {4: "affine4", 8: "affine8"}
 _GROUP_SIZES = (32, 64, 128)
 _ACTIVATIONS = {"silu": nn.silu, "gelu": nn.gelu, "gelu_tanh": nn.gelu_approx, "relu": nn.relu}
 
 
-def dtype_name(dtype: mx.Dtype) -> str:
-    return str(dtype).rpartition(".")[2]
-
-
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Linear:
     n: int
     k: int
@@ -58,7 +52,7 @@ class Linear:
         return self.k, self.dtype, len(self.biases), self.bits, self.group_size
 
 
-@dataclass(eq=False)
+@dataclass(frozen=True)
 class Norm:
     kind: str
     """As the fused tasks' option `norm`."""
@@ -66,8 +60,6 @@ class Norm:
     dtype: mx.Dtype
     parameters: tuple[str, ...]
     eps: float
-    readers: list[tuple[object, Module]] = field(default_factory=list)
-    """What took its last result of few rows. Only a hint of what will take the next."""
 
 
 @dataclass(frozen=True)
@@ -77,6 +69,8 @@ class Mlp:
     activation: str
     layers: dict[Path, Linear]
     """`first`, any `up`, and `down`."""
+    k: int
+    dtype: mx.Dtype
 
 
 @dataclass(frozen=True)
@@ -88,7 +82,8 @@ class Found:
 
 
 def recognise(model: Module) -> list[Found]:
-    modules = {id(module): (name, module) for name, module in model.named_modules()}.values()
+    """Products and norms come first."""
+    modules = named(model)
     found = [
         Found(name, module, method, operation)
         for name, module in modules
@@ -104,23 +99,6 @@ def recognise(model: Module) -> list[Found]:
         if mlp := _mlp(module, linears):
             found.append(Found(name, module, "__call__", mlp))
     return found
-
-
-def descendants(module: Module) -> dict[Path, Module]:
-    def walk(value: Any, path: Path) -> Iterator[tuple[Path, Module]]:
-        if path and isinstance(value, nn.Module):
-            yield path, value
-        if isinstance(value, dict | list | tuple):
-            for key, item in value.items() if isinstance(value, dict) else enumerate(value):
-                yield from walk(item, (*path, key))
-
-    return dict(walk(module, ()))
-
-
-def child(module: Module, path: Path) -> Module:
-    for key in path:
-        module = module[key]
-    return module
 
 
 class _Probe:
@@ -150,7 +128,7 @@ class _Probe:
         self, function: Callable[..., mx.array], shape: tuple[int, ...], dtype: mx.Dtype
     ) -> Expression | None:
         def traced(x: mx.array, *values: mx.array) -> mx.array | None:
-            twin = copy.deepcopy(self._module)  # MLX's arrays share their memory with a copy.
+            twin = copy_of(self._module, {})
             twin.eval()
             twin.update(tree_unflatten(list(zip(self._parameters, values, strict=True))))
             before = _state(twin)
@@ -161,9 +139,11 @@ class _Probe:
         return expression_of(traced, [mx.zeros(shape, dtype), *self._parameters.values()])
 
 
-def _state(module: Module) -> list[tuple[str, int]]:
-    attributes = [{**vars(each), **each} for each in module.modules()]
-    return [(name, id(value)) for name, value in tree_flatten(attributes)]
+def _state(module: Module) -> object:
+    leaves: Any = tree_flatten([{**vars(each), **each} for each in module.modules()])
+    # An array that is changed in place is the same object, at the end of another graph.
+    arrays = [value for _, value in leaves if isinstance(value, mx.array)]
+    return [(name, id(value)) for name, value in leaves], operations_behind(arrays)
 
 
 def _leaf(module: Module, method: str) -> Linear | Norm | None:
@@ -237,7 +217,7 @@ def _mlp(module: Module, linears: dict[int, Linear]) -> Mlp | None:
         first, *up, down = chosen.values()
         if down.k != first.n or any((each.n, each.kind) != (first.n, first.kind) for each in up):
             continue
-        for mlp in (Mlp(activation, chosen) for activation in _ACTIVATIONS):
+        for mlp in (Mlp(activation, chosen, first.k, first.dtype) for activation in _ACTIVATIONS):
             if probe.computes(functools.partial(_through, mlp), first.k, first.dtype):
                 return mlp
     return None

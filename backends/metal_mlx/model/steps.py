@@ -7,12 +7,11 @@ from collections.abc import Callable
 from typing import Any, Protocol, TypeAlias
 
 import mlx.core as mx
-from mlx.utils import tree_flatten
 
 from autoresearch.model.scenario import Scenario
 
 from .choice import Run
-from .recognition import Module
+from .modules import Module, arrays_in, is_float
 
 Arguments: TypeAlias = tuple[tuple[Any, ...], dict[str, Any]]
 Step: TypeAlias = Callable[[], list[mx.array]]
@@ -23,7 +22,6 @@ _CHUNK = 2048
 """mlx-lm's `prefill_step_size`."""
 _MOST_ROWS = 64
 _TIMED_TOKENS = 16
-_BRIEF_PROMPT, _BRIEF_TOKENS = 12, 2
 
 
 class Steps(Protocol):
@@ -35,8 +33,8 @@ class Steps(Protocol):
     def step(self, call: Run, *, lazy: bool) -> Step:
         """With `lazy`, nothing is evaluated on the way."""
 
-    def outputs(self, call: Run, start: Run, prompt: int | None, *, brief: bool) -> list[mx.array]:
-        """`start` does what comes before the phase. `brief` is what an emulator can afford."""
+    def outputs(self, call: Run, start: Run, prompt: int | None) -> list[mx.array]:
+        """`start` does what comes before the phase."""
 
     def seconds(self, call: Run, clock: Clock) -> float: ...
 
@@ -53,10 +51,10 @@ class Forward:
         positional, named = self._arguments
         return lambda: arrays_in(call(*positional, **named))
 
-    def outputs(self, call: Run, start: Run, prompt: int | None, *, brief: bool) -> list[mx.array]:
+    def outputs(self, call: Run, start: Run, prompt: int | None) -> list[mx.array]:
         step = self.step(call, lazy=False)
         step()  # A twin learns from its first call what it can launch together.
-        floats = (x for x in step() if mx.issubdtype(x.dtype, mx.floating) and x.size)
+        floats = (x for x in step() if is_float(x) and x.size)
         return [_some_rows(x) for x in floats]
 
     def seconds(self, call: Run, clock: Clock) -> float:
@@ -67,8 +65,9 @@ class Forward:
 
 
 class _Language:
-    def __init__(self, model: Module, scenario: Scenario) -> None:
-        self._model, self._scenario = model, scenario
+    def __init__(self, model: Module, scenario: Scenario, checked: Scenario) -> None:
+        """`checked` has the lengths for `outputs`."""
+        self._model, self._scenario, self._checked = model, scenario, checked
 
     @functools.cached_property
     def _text(self) -> mx.array:
@@ -107,9 +106,8 @@ class Prefill(_Language):
         self._text  # noqa: B018 - made before the step
         return lambda: _state(self._read(call, self._scenario.prompt, lazy=lazy)[1])
 
-    def outputs(self, call: Run, start: Run, prompt: int | None, *, brief: bool) -> list[mx.array]:
-        length = min(prompt or self._scenario.prompt, self._scenario.prompt)
-        length = min(length, _BRIEF_PROMPT) if brief and not prompt else length
+    def outputs(self, call: Run, start: Run, prompt: int | None) -> list[mx.array]:
+        length = min(prompt or self._checked.prompt, self._scenario.prompt)
         return [_some_rows(self._read(call, length, lazy=False)[0])]
 
     def seconds(self, call: Run, clock: Clock) -> float:
@@ -144,10 +142,8 @@ class Decode(_Language):
             mx.eval(token)
         return lambda: [_next(call, token, cache)]
 
-    def outputs(self, call: Run, start: Run, prompt: int | None, *, brief: bool) -> list[mx.array]:
-        length, count = self._scenario.prompt, self._scenario.generate
-        if brief:
-            length, count = min(length, _BRIEF_PROMPT), min(count, _BRIEF_TOKENS)
+    def outputs(self, call: Run, start: Run, prompt: int | None) -> list[mx.array]:
+        length, count = self._checked.prompt, self._checked.generate
         cache = self._read(start, length, lazy=False)[1]
         # A twin learns from its first step what it can launch together.
         call(self._text[:, :1], cache=self._new_cache())
@@ -178,11 +174,6 @@ class Decode(_Language):
         cache = self._read(self._model, self._scenario.prompt, lazy=False)[1]
         mx.eval(_state(cache))
         return cache
-
-
-def arrays_in(tree: Any) -> list[mx.array]:
-    leaves: Any = tree_flatten([tree])
-    return [leaf for _, leaf in leaves if isinstance(leaf, mx.array)]
 
 
 def _state(cache: list[Any]) -> list[mx.array]:

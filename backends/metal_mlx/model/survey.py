@@ -5,30 +5,27 @@ workloads are just those that a twin with real kernels will ask for.
 """
 
 import collections
-import contextlib
 import functools
 import json
-import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import mlx.core as mx
 
-from autoresearch import catalogue
-from autoresearch.backend import Backend, Ceilings
-from autoresearch.kernel import Candidate
-from autoresearch.loader import Loaded
+from autoresearch.backend import Ceilings
 from autoresearch.model.inventory import Phase, Rest, Site
 from autoresearch.task import Task
 
 from ..gpu import Gpu
 from ..timing import Timer
 from .choice import Run
+from .compiling import uncompiled
+from .modules import Module, arrays_in
 from .patch import twin_of
-from .recognition import Found, Module
-from .steps import Steps, arrays_in
+from .recognition import Found
+from .steps import Steps
 from .tally import Tally
 from .witness import Witness, operations_behind
 
@@ -46,9 +43,10 @@ class _Call:
 
 
 class Surveyor:
-    def __init__(self, backend: Backend, gpu: Gpu, model: Module, found: Sequence[Found]) -> None:
-        self._backend, self._gpu, self._model, self._found = backend, gpu, model, found
-        self._baseline = functools.cache(self._load_baseline)
+    def __init__(
+        self, baseline: Callable[[Task], Run], gpu: Gpu, model: Module, found: Sequence[Found]
+    ) -> None:
+        self._baseline, self._gpu, self._model, self._found = baseline, gpu, model, found
         self._events: list[dict[str, object]] = []
 
     def phase(self, name: str, steps: Steps) -> Phase:
@@ -61,10 +59,11 @@ class Surveyor:
         peak = mx.get_peak_memory()
         calls, rest = self._record(name, steps)
         timer = Timer(self._gpu.clock, self._gpu.memory_bytes)
-        each = {
-            workload: self._seconds(timer, alike) for workload, alike in _grouped(calls).items()
-        }
-        left = max(0.0, whole - sum(each[call.workload] for call in calls))
+        alone = {each: self._seconds(timer, alike) for each, alike in _grouped(calls).items()}
+        # In the model some calls overlap, so their own times may add up to more than the step's.
+        total = sum(alone[call.workload] for call in calls)
+        each = {workload: seconds * min(1, whole / total) for workload, seconds in alone.items()}
+        left = max(0.0, whole - total)
         others = ", ".join(other.what for other in rest[:3])
         what = f"the rest of the step, such as {others}" if rest else "the rest of the step"
         self._trace(
@@ -90,7 +89,7 @@ class Surveyor:
             return functools.partial(play, workload, name)
 
         twin = twin_of(self._model, self._found, find, [phase])
-        with _uncompiled(self._gpu):
+        with uncompiled(self._gpu):  # Or a compiled function would hide its operations.
             steps.step(twin, lazy=True)()  # It learns what it can launch together.
             step = steps.step(twin, lazy=self._gpu.clock is None)
             calls.clear()
@@ -111,18 +110,17 @@ class Surveyor:
         run, inputs = self._baseline(calls[0].workload), [c.inputs for c in calls[:_TIMED_CALLS]]
         mx.eval(arrays_in(inputs))
 
-        def chain() -> list[mx.array]:
-            results: list[mx.array] = []
+        def chain(function: Run) -> list[mx.array]:
+            results = [mx.zeros((1,))]
             for first, *others in inputs:
-                results = arrays_in(run(mx.depends(first, results) if results else first, *others))
+                # Metal orders launches only by their buffers, so `mx.depends` would not do.
+                link = results[0].reshape(-1)[0].astype(first.dtype)
+                results = arrays_in(function(mx.where(never, link, first), *others))
             return results
 
-        empty = timer.best_seconds(lambda: [mx.zeros((1,))])
-        return max((timer.best_seconds(chain) - empty) / len(inputs), _LAUNCH_S / 5)
-
-    def _load_baseline(self, workload: Task) -> Run:
-        framework = catalogue.baselines(self._backend, workload)[0]
-        return Loaded(framework, {}).bind(Candidate(framework, {}), workload)
+        never = mx.array(False)
+        links = timer.best_seconds(lambda: chain(lambda first, *_: first))
+        return max((timer.best_seconds(lambda: chain(run)) - links) / len(inputs), _LAUNCH_S / 5)
 
     def _trace(self, phase: str, spans: list[tuple[str, str, float]]) -> None:
         thread = {"pid": 0, "tid": len(self._events)}
@@ -151,14 +149,3 @@ def _sites(calls: list[_Call], seconds: dict[Task, float]) -> list[Site]:
         )
         for workload, alike in _grouped(calls).items()
     ]
-
-
-@contextlib.contextmanager
-def _uncompiled(gpu: Gpu) -> Iterator[None]:
-    """The operations inside a compiled function are called only when it is traced."""
-    mx.disable_compile()
-    try:
-        yield
-    finally:
-        if gpu.clock and "MLX_DISABLE_COMPILE" not in os.environ:
-            mx.enable_compile()

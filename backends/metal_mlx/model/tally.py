@@ -10,7 +10,7 @@ from unittest import mock
 import mlx.core as mx
 
 from .choice import Run
-from .steps import arrays_in
+from .modules import arrays_in
 from .witness import Witness
 
 _FREE = """array asarray as_strided atleast_1d atleast_2d atleast_3d broadcast_to depends eval
