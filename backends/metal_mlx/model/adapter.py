@@ -130,6 +130,9 @@ class MlxAdapter:
                 raise
             if failures.classify(self._gpu, error) is Status.OUT_OF_MEMORY:
                 problem = "is too large for this work: lower model.batch or model.prompt"
+            elif self._gpu.clock is None and "only supports float32" in str(error):
+                problem = "has a step that MLX's CPU build has only in float32: give a new run= "
+                problem += "with model.dtype=float32"
             else:
                 how = " at a higher precision" * (entrant == REFERENCE)
                 problem = f"does not run{how} on these inputs: {in_one_line(error)}"

@@ -46,7 +46,7 @@ def load(scenario: Scenario) -> Module:
         raise bad_weights(f"{source} has no weights that mlx-lm reads ({_WEIGHTS})")
     try:
         return _build(scenario, folder, strict=True)
-    except Exception as error:
+    except (Exception, SystemExit) as error:
         _architecture(scenario, folder)  # It raises if the weights are not the cause.
         cause = in_one_line(error)
         raise bad_weights(f"the weights of {source} do not load ({cause})") from None
@@ -71,7 +71,7 @@ def _architecture(scenario: Scenario, folder: Path) -> Module:
             Path(bare, each.name).symlink_to(each)
         try:
             return _build(scenario, Path(bare), strict=False)
-        except Exception as error:
+        except (Exception, SystemExit) as error:  # One of its models exits if it lacks a package.
             cause = in_one_line(error)
             raise UsageError(f"mlx-lm cannot build {scenario.source}: {cause}") from None
 
