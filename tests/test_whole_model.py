@@ -350,7 +350,7 @@ def test_a_request_is_cut_to_the_models_positions(asked, fitted):
     [
         (UsageError("it needs remote code"), "error: it needs remote code"),
         (RuntimeError("CUDA out of memory"), "org/name is too large to be loaded here"),
-        (KeyError("x"), "org/name could not be loaded: KeyError: 'x'"),
+        (ValueError("in `n`:\n  no int\nmore"), "not be loaded: ValueError: in `n`: no int (trace"),
         (None, "nothing in org/name was recognised"),
     ],
 )
@@ -363,6 +363,20 @@ def test_a_model_that_cannot_be_used(script, monkeypatch, error, cause, capfd):
         monkeypatch.setattr(script, "adapter", refuse)
     assert model() == 2
     assert cause in capfd.readouterr().err
+    logs = [log.read_text() for log in Path().glob("r/model-errors.log")]
+    assert ["in refuse" in log for log in logs] == [True] * isinstance(error, ValueError)
+
+
+def test_the_backends_own_warnings_reach_the_record(script, monkeypatch):
+    def sample(entrant, phase):
+        warnings.warn("a library's chatter", stacklevel=1)
+        if entrant == "tuned":
+            warnings.warn_explicit("no graph", UserWarning, str(CpuC().folder / "replay.py"), 1)
+        return 1e-3
+
+    script.sites = {"decode": [HEAD]}
+    monkeypatch.setattr(script, "sample", sample)
+    assert (model(), summary(RUN)["warnings"]) == (0, ["decode, tuned: no graph"])
 
 
 def test_one_bad_row_shows_and_masked_logits_must_stay_masked():

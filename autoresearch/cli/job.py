@@ -27,6 +27,7 @@ from autoresearch.research.researcher import Researcher
 from autoresearch.search.loop import Author, Search
 from autoresearch.search.session import Plan, Result
 from autoresearch.store.folder import (
+    MODEL_LOG,
     RunFolder,
     holds_run,
     open_run,
@@ -147,10 +148,9 @@ def _proved(
         folder.keep_source(champion.exported.source)
     survey, champions = result.subject.whole, result.champions
     searched = {standing.workload for standing in result.standings if standing.trials}
+    backend, device, log = result.backend, result.device, folder.path / MODEL_LOG
     with host.awake():
-        proof = prove(
-            result.backend, result.device, scenario, survey, champions, seconds, display, searched
-        )
+        proof = prove(backend, device, scenario, survey, champions, seconds, display, searched, log)
     folder.keep_proof(proof)
     result = dataclasses.replace(
         result,

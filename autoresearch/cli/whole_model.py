@@ -17,7 +17,7 @@ from autoresearch.model.inventory import Site, Survey
 from autoresearch.model.scenario import Scenario
 from autoresearch.proof.stage import Stage
 from autoresearch.report import whole_model as wording
-from autoresearch.store.folder import TRACE, open_run, stored_survey
+from autoresearch.store.folder import MODEL_LOG, TRACE, open_run, stored_survey
 
 
 def whole_model(source: str | None, arguments: Arguments) -> int:
@@ -69,7 +69,8 @@ def _refuse_foreign_keys(arguments: Arguments) -> None:
 
 
 def _survey(backend: Backend, scenario: Scenario, path: Path) -> Survey:
-    with open_run(path) as folder, Display() as display, Stage(backend, scenario) as stage:
+    stage = Stage(backend, scenario, log=path / MODEL_LOG)
+    with stage, open_run(path) as folder, Display() as display:
         display.doing("loading and profiling the model")
         whole, trace = stage.survey()
         if trace:

@@ -1,7 +1,8 @@
 """The seam between the engine and a framework's models. `Backend.models` gives the backend's side.
 
 An adapter loads, runs and measures. What is right, what is faster and which kernel goes are
-decided in the engine. Every method may raise `UsageError`, which reaches the user as it is.
+decided in the engine. Every method may raise `UsageError`, which reaches the user as it is,
+and so does a warning that is attributed to the backend's own code.
 """
 
 from collections.abc import Mapping, Sequence
@@ -71,4 +72,7 @@ class Models(Protocol):
     def adapter(self, scenario: Scenario) -> Adapter: ...
 
     def patch(self, model: Any, kit: Kit, scenario: Scenario) -> Any:
-        """What `apply` returns for the user's model. `scenario` is the one that was proved."""
+        """What `apply` returns for the user's model. `scenario` is the one that was proved.
+
+        The user's line is at a warning's `stacklevel=4`.
+        """

@@ -1,11 +1,14 @@
 """Calls the function in a user's own file that makes a model."""
 
 import importlib.util
+import re
 import sys
 import traceback
 from pathlib import Path
 
 from autoresearch.errors import UsageError, unknown
+
+_LONGEST = 300
 
 
 def call_factory(file: str, name: str) -> tuple[object, object]:
@@ -16,10 +19,13 @@ def call_factory(file: str, name: str) -> tuple[object, object]:
         raise UsageError(f"there is no file {path}: give model=FILE.py:FUNCTION")
     source = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
     sys.path.insert(0, str(path.parent))  # As when it is run, it can import its neighbours.
+    sys.path.append(str(Path.cwd()))  # And as under `python -m`, the user's own packages.
     try:
         spec.loader.exec_module(source)
         if not callable(function := getattr(source, name, None)):
             own = [k for k, v in vars(source).items() if getattr(v, "__module__", 0) == spec.name]
+            if not own:
+                raise UsageError(f"{path} defines no function: write `def {name}():` in it")
             raise unknown(f"function of {path.name}", name, own)
         made = function()
     except UsageError:
@@ -32,5 +38,7 @@ def call_factory(file: str, name: str) -> tuple[object, object]:
 
 
 def in_one_line(error: BaseException) -> str:
-    text = str(error).strip().partition("\n")[0]
-    return f"{type(error).__name__}: {text[:300]}"
+    """Its first line, and those that this leads up to."""
+    told = re.match(r"(.*:\s*\n\s*)*.*", str(error).strip())
+    assert told is not None
+    return f"{type(error).__name__}: {' '.join(told[0].split())[:_LONGEST]}"

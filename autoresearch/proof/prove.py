@@ -3,6 +3,7 @@
 import dataclasses
 import time
 from collections.abc import Collection, Mapping
+from pathlib import Path
 
 from autoresearch.backend import Backend, Device
 from autoresearch.model.inventory import Phase, Survey
@@ -43,6 +44,7 @@ def prove(
     seconds: float,
     observer: Observer,
     searched: Collection[Task] = (),
+    log: Path | None = None,
 ) -> Proof:
     """What a sound result needs is done however long it takes, and the rest within `seconds`."""
     start, noting = time.monotonic(), _Noting(observer)
@@ -52,7 +54,7 @@ def prove(
     alone = timings if device.timed else None
     costs = {phase.name: scenario.steps(phase.name) * phase.time_us for phase in survey.phases}
     vettings: list[Vetting] = []
-    with Stage(backend, scenario, stock) as stage:
+    with Stage(backend, scenario, stock, log) as stage:
         observer.doing("loading the model")
         for phase in survey.phases:
             settled = vettings[-1].choice if vettings else frozenset()
@@ -66,6 +68,8 @@ def prove(
                 refine(vetting, deadline)
         for vetting in vettings:
             vetting.conclude()
+        for text in stage.warnings():
+            noting.warning(text)
     proofs = [vetting.proof for vetting in vettings]
     for proof in proofs:
         if proof.checks and (own := proof.checks[0].own_error.overall) > accuracy.VAGUE:

@@ -30,7 +30,15 @@ _FOR_THE_HUB = re.compile(
 class Stage:
     """After a failure, which may have left the device unusable, the model is loaded afresh."""
 
-    def __init__(self, backend: Backend, scenario: Scenario, stock: Stock | None = None) -> None:
+    def __init__(
+        self,
+        backend: Backend,
+        scenario: Scenario,
+        stock: Stock | None = None,
+        log: Path | None = None,
+    ) -> None:
+        """`log` gets the traceback of each failure."""
+        self._log = log and log.absolute()
         self.versions: dict[str, str] = {}
         self._backend, self._scenario, self._stock = backend, scenario, stock
         self._scratch = tempfile.TemporaryDirectory("", "autoresearch-", ignore_cleanup_errors=True)
@@ -73,6 +81,10 @@ class Stage:
         if self._child:
             self._ask(NoneType, _SAMPLE_S, "forget", entrant, phase)
 
+    def warnings(self) -> list[str]:
+        """That the backend gave while the model ran."""
+        return self._ask(list[str], _SAMPLE_S, "heard") if self._child else []
+
     def unusable(self, doing: str, failure: Rejection) -> UsageError:
         """For a failure in which no kernel had a part."""
         source = self._scenario.source
@@ -96,7 +108,7 @@ class Stage:
         hub = {name: value for name, value in os.environ.items() if _FOR_THE_HUB.fullmatch(name)}
         if self._stock:  # The survey has fetched the model, and kernels get no key.
             hub = {name: value for name, value in hub.items() if "TOKEN" not in name}
-        role = Role(partial(Resident, self._backend, Path.cwd()))
+        role = Role(partial(Resident, self._backend, Path.cwd(), self._log))
         # With the framework's usual caches, which then spare a later proof, and `apply`, builds.
         environment = hub | self._backend.environment(None)
         self._child = child = Child(role, environment, scratch, UNLIMITED)
@@ -115,10 +127,4 @@ class Stage:
 
 
 def gist(failure: Rejection) -> str:
-    """Of a traceback, the exception that ends it."""
-    lines = failure.message.splitlines() or [failure.status.value]
-    last_frame = max(
-        (at for at, line in enumerate(lines) if line.startswith('  File "')), default=0
-    )
-    told = (line for line in lines[last_frame:] if line[:1].strip())
-    return next(told, lines[-1])[:300]
+    return failure.message.partition("\n")[0] or failure.status.value

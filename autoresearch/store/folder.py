@@ -27,7 +27,7 @@ FORMAT = 1
 CONFIG = "config.yaml"
 SWEEP = "multirun.yaml"
 """Hydra writes this into a sweep's folder."""
-TRACE = "model-trace.json"
+TRACE, MODEL_LOG = "model-trace.json", "model-errors.log"
 _IDENTITY = "run.json"
 _CONDITIONS = "conditions.json"
 _INVENTORY = "inventory.json"

@@ -45,9 +45,13 @@ def _failure(error: BaseException, status: Status, text: str) -> Reply:
     return Reply(status=status, message=text.encode(errors="replace").decode())
 
 
+def is_out_of_memory(error: BaseException) -> bool:
+    return isinstance(error, MemoryError) or any(text in str(error).lower() for text in _NO_MEMORY)
+
+
 def _own_failure(error: BaseException) -> Reply:
     """Of code that is ours or the framework's, where no kernel has had a part."""
-    if isinstance(error, MemoryError) or any(words in str(error).lower() for words in _NO_MEMORY):
+    if is_out_of_memory(error):
         return _failure(error, Status.OUT_OF_MEMORY, explain(error).splitlines()[0])
     return _failure(error, Status.CRASHED, traceback.format_exc())
 
