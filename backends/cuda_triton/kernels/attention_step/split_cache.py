@@ -68,9 +68,8 @@ def treated(
         if NORM != "none":
             turned *= tl.load(weight + other, inside, 0.0).to(tl.float32) + offset
         x *= tl.load(cos + batch * DIM + dims, inside, 0.0)
-        x += tl.where(dims < other, -turned, turned) * tl.load(
-            sin + batch * DIM + dims, inside, 0.0
-        )
+        turned = tl.where(dims < other, -turned, turned)
+        x += turned * tl.load(sin + batch * DIM + dims, inside, 0.0)
     if NORM != "none":
         x *= tl.rsqrt(tl.sum(squares, 1, keep_dims=True) / DIM + eps)
     return x.to(rows.dtype.element_ty)
@@ -108,19 +107,8 @@ def attend(
     queries = treated(
         q + head * DIM, member < GROUP, q_weight, eps, cos, sin, batch, DIM, WIDTH, ROPE, NORM
     )
-    key = treated(
-        k + cache * DIM + single,
-        single == 0,
-        k_weight,
-        eps,
-        cos,
-        sin,
-        batch,
-        DIM,
-        WIDTH,
-        ROPE,
-        NORM,
-    )
+    new_key = k + cache * DIM + single
+    key = treated(new_key, single == 0, k_weight, eps, cos, sin, batch, DIM, WIDTH, ROPE, NORM)
     begin, end = seq + 0 * split, 0
     for first in range(split * BLOCK, seq, SCAN * splits * BLOCK):
         corners = first + tl.arange(0, SCAN)[:, None] * splits * BLOCK
@@ -136,10 +124,8 @@ def attend(
     result = tl.zeros((HEIGHT, WIDTH), tl.float32) + tl.where(starts, value.to(tl.float32), 0.0)
     for corner in range(begin, end, splits * BLOCK):
         token = corner + lanes
-        places, inside = (
-            token[:, None].to(tl.int64) * DIM + dims,
-            (token[:, None] < seq) & (dims < DIM),
-        )
+        places = token[:, None].to(tl.int64) * DIM + dims
+        inside = (token[:, None] < seq) & (dims < DIM)
         keys = tl.load(k_cache + places, inside, 0.0, eviction_policy="evict_first")
         values = tl.load(v_cache + places, inside, 0.0, eviction_policy="evict_first")
         live = tl.load(mask + token, token < seq, 0) & (token != at)
