@@ -1,12 +1,13 @@
 """Compiling with every site served, by kernels that are the tasks' own baselines."""
 
 import copy
+import warnings
 
 import torch
 
 from autoresearch.backends.cuda_triton.model.operations import framework
 from autoresearch.backends.cuda_triton.model.rewriting import Rewriter
-from autoresearch.backends.cuda_triton.model.sites import find_sites
+from autoresearch.backends.cuda_triton.model.sites import NotUnderstood, find_sites
 from autoresearch.model.kit import Kit
 
 PHASE = "phase"
@@ -38,7 +39,8 @@ class Everything:
         self._keep, self._inductor, self._keywords = keep, inductor, keywords
 
     def __call__(self, module, inputs):
-        self.sites += find_sites(module)
+        with warnings.catch_warnings(action="error", category=NotUnderstood):
+            self.sites += find_sites(module)
         self.kit = kit_of(list(filter(self._keep, self.workloads)), **self._keywords)
         self.graphs.append(module.graph)
         return Rewriter(self.kit, PHASE, inductor=self._inductor)(module, inputs)
@@ -55,6 +57,11 @@ class Everything:
             for each in self.workloads
             for options in [each.changed_options]
         ]
+
+    @property
+    def served(self):
+        """Without those that are left to Inductor."""
+        return [each for each, site in zip(self.found, self.sites, strict=True) if not site.left]
 
     @property
     def calls(self):

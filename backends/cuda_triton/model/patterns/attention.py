@@ -5,16 +5,17 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-import torch
 from torch.fx import Node
 
 from autoresearch.task import Option
 
-from . import nodes, stages
+from . import nodes, stages, traffic
 from .match import Feed, Match
 from .nodes import arguments, example, first, is_tensor, name, origin, shape
 
 _ARGUMENTS = ("query", "key", "value", "attn_mask", "dropout_p", "is_causal")
+_FLOPS_A_COPIED_BYTE = 4000
+"""Past this, copies take under a tenth of attention's time on a card of 200 FLOPs a byte."""
 
 
 @dataclass(frozen=True)
@@ -43,7 +44,9 @@ def matches(end: Node) -> Iterator[Match]:
     if mask is None and math.isclose(scale, usual, rel_tol=1e-6):
         feeds = {"q": Feed(q), "k": Feed(k), "v": Feed(v)}
         feeds = {key: feed.then("contiguous") for key, feed in feeds.items()}
-        left = "all of its operands would be copied" if _needs_copy(q) else ""
+        left = (
+            "" if _repays_copies(q, k, v, causal) else "a kernel's layout would cost more in copies"
+        )
         yield Match("attention", feeds, (end,), {"causal": causal}, left=left)
     elif is_tensor(mask) and not causal and shape(q)[2] == 1:
         yield from _step(end, q, k, v, mask, float(scale))
@@ -84,9 +87,7 @@ _Stage = tuple[str, tuple[Node, Node], dict[str, Feed | float | None]]
 
 
 def _rotations(q: Node, k: Node, batch: int, width: int) -> Iterator[_Stage]:
-    ends = origin(q), origin(k)
-    by_head = all(shape(end)[:1] == (batch,) and shape(end)[-1] == width for end in ends)
-    if by_head and (found := stages.rotations(*ends)):
+    if found := stages.rotations(_by_head(q), _by_head(k)):
         of_q, of_k = found
 
         def angles(node: Node) -> Feed:
@@ -98,6 +99,16 @@ def _rotations(q: Node, k: Node, batch: int, width: int) -> Iterator[_Stage]:
 
         yield of_q.style, (of_q.x, of_k.x), {"cos": angles(of_q.cos), "sin": angles(of_q.sin)}
     yield "none", (q, k), {}
+
+
+def _by_head(node: Node) -> Node:
+    """The earliest form of its elements that has the same first and last axes."""
+    found = node
+    while nodes.is_relabelling(node):
+        node = first(node)
+        if (*shape(node)[:1], *shape(node)[1:][-1:]) == (shape(found)[0], shape(found)[-1]):
+            found = node
+    return found
 
 
 def _norms(q: Node, k: Node) -> Iterator[_Stage]:
@@ -156,10 +167,13 @@ def _last_write(cache: Node, end: Node) -> _Write | None:
     return _Write(node, cache, position, new) if fits else None
 
 
-def _needs_copy(node: Node) -> bool:
-    """Whether it is a strided view of a product. Inductor writes other values in any layout."""
-    value: torch.Tensor = example(node)
-    while name(node) in nodes.MOVES:
-        node = first(node)
-    stored = name(node) in ("linear", "addmm", "matmul") or node.op == "placeholder"
-    return stored and not nodes.is_dense(value.shape, value.stride())
+def _repays_copies(q: Node, k: Node, v: Node, causal: bool) -> bool:
+    """Models keep a token's heads together, which the library can read, and a kernel cannot."""
+    if not nodes.is_static(shape(q) + shape(k) + shape(v)):
+        return True  # It has a kernel only if it did at the length that was searched.
+    strided = [each for each in (q, k, v) if not traffic.is_contiguous(each)]
+    # Inductor writes what it computes in any layout. The library lays its result out as `q` is.
+    copied = [*filter(traffic.is_stored, strided), *([q] if q in strided else [])]
+    size = sum(map(nodes.elements, copied)) * example(q).element_size()
+    flops = (2 if causal else 4) * nodes.elements(q) * shape(k)[2]
+    return bool(flops >= _FLOPS_A_COPIED_BYTE * size)

@@ -175,10 +175,13 @@ def sources(
             yield only
 
 
+def is_size(node: Node) -> bool:
+    return isinstance(example(node), torch.Size | torch.SymInt | int)
+
+
 def is_used(node: Node) -> bool:
     """Dynamo leaves behind sizes that were asked for and never used."""
-    is_size = isinstance(example(node), torch.Size | torch.SymInt | int)
-    return not is_size or any(map(is_used, node.users))
+    return not is_size(node) or any(map(is_used, node.users))
 
 
 def storages(*nodes: Node) -> set[int]:
@@ -196,13 +199,22 @@ def written(node: Node) -> set[int]:
     return read & storages(node) if name(node) and example(node) is not None else read
 
 
+def reshaped(node: Node) -> set[int]:
+    """The storages of a tensor whose sizes or strides it changes in place."""
+    operator = getattr(torch.ops.aten, name(node), None) if name(node).endswith("_") else None
+    forms = [getattr(operator, each) for each in operator.overloads()] if operator else []
+    in_place = any(torch.Tag.inplace_view in form.tags for form in forms)
+    return storages(*node.all_input_nodes) if in_place else set()
+
+
 def _is_registered(node: Node) -> bool:
     return isinstance(node.target, OperatorBase | OpOverloadPacket)
 
 
 def _tensors(node: Node) -> list[torch.Tensor]:
     values = tree_leaves(example(node))
-    return [each for each in values if torch.is_tensor(each) and each.layout == torch.strided]
+    found = [each for each in values if torch.is_tensor(each) and each.layout == torch.strided]
+    return [torch.func.debug_unwrap(each) for each in found]  # Under `vmap` they have no storage.
 
 
 def _long_axes(sizes: Iterable[Any], strides: Iterable[Any]) -> list[tuple[Any, Any]]:

@@ -7,7 +7,7 @@ import torch
 from torch.fx import Node
 from torch.fx.node import map_aggregate
 
-from .nodes import between, example, first, hint, is_cast, name, storages
+from .nodes import between, example, first, hint, is_cast, is_size, name, storages
 
 MISFITS = (RuntimeError, LookupError, TypeError, ValueError)
 """What torch raises when nodes do not take the values that a guess about them implies."""
@@ -26,8 +26,9 @@ def evaluate(nodes: Iterable[Node], given: Mapping[Node, torch.Tensor]) -> dict[
             return torch.float32
         if not isinstance(argument, Node):
             return argument
-        if isinstance(size := example(argument), int | torch.SymInt):
-            return hint(size)
+        if is_size(argument):
+            size = example(argument)
+            return torch.Size(map(hint, size)) if isinstance(size, torch.Size) else hint(size)
         return values[argument]
 
     for node in nodes:

@@ -7,7 +7,7 @@ from torch.fx import Node
 
 from autoresearch.task import Option
 
-from . import nodes, stages
+from . import nodes, stages, traffic
 from .match import FEW_ROWS, Feed, Match
 from .nodes import arguments, example, first, is_tensor, name, origin, pair, shape
 
@@ -23,11 +23,19 @@ class _Product:
     bias: Feed | None
     n: int
     k: int
+    strided: bool
+    """Whether `x` is read in a layout that a kernel would need copied."""
 
     @property
     def has_few_rows(self) -> bool:
         count = nodes.elements(self.x)
         return isinstance(count, int) and count <= FEW_ROWS * self.k
+
+    @property
+    def left(self) -> str:
+        if self.has_few_rows:  # Such as by widening it from 8 bits, which Inductor need not store.
+            return "" if traffic.is_stored(self.w.node) else "its weight is computed at each call"
+        return "a kernel would need its input copied" if self.strided else ""
 
 
 @dataclass(frozen=True)
@@ -45,7 +53,8 @@ def matches(end: Node) -> Iterator[Match]:
         yield from _mlp(end, product)
         layout = "linear" if product.linear else "standard"
         feeds = {"a": Feed.of(product.x, -1, product.k), "b": product.w, "bias": product.bias}
-        yield Match("gemm", feeds, (end,), {"layout": layout, "bias": bool(product.bias)})
+        options: dict[str, Option] = {"layout": layout, "bias": bool(product.bias)}
+        yield Match("gemm", feeds, (end,), options, left=product.left)
         return
     if product:
         yield from _qkv(product)
@@ -76,14 +85,16 @@ def _fused(end: Node, layer: _Layer, residual: Node | None) -> Iterator[Match]:
         "residual": bool(residual),
         "layout": "linear" if product.linear else "plain",
     }
+    left = product.left or (up.left if up else "")
     for norm, rows in _prologues(product):
-        yield Match("fused_linear", feeds | rows, (end,), options | {"norm": norm})
+        yield Match("fused_linear", feeds | rows, (end,), options | {"norm": norm}, left=left)
 
 
 def _qkv(product: _Product) -> Iterator[Match]:
     siblings = {node: found for node in _readers(product.x) if (found := _multiplication(node))}
     ends = sorted(node for node, each in siblings.items() if each.x is product.x and each.linear)
-    if len(ends) != 3:
+    del ends[3:]  # A parallel block's MLP reads it too.
+    if len(ends) < 3 or any(siblings[node].left for node in ends):
         return
     widths = [siblings[node].n for node in ends]
     ends.sort(key=lambda node: widths.count(siblings[node].n))
@@ -102,7 +113,7 @@ def _mlp(end: Node, down: _Product) -> Iterator[Match]:
         if up and plain and layer.activation == "silu":
             x = Feed.of(gate.x, -1, gate.k)
             feeds = {"x": x, "w_gate": gate.w, "w_up": up.w, "w_down": down.w}
-            yield Match("swiglu_mlp", feeds, (end,))
+            yield Match("swiglu_mlp", feeds, (end,), left=gate.left)
 
 
 def _prologues(product: _Product) -> Iterator[tuple[str, _Feeds]]:
@@ -175,7 +186,8 @@ def _multiplication(node: Node) -> _Product | None:
         weight, linear = Feed(w).then("t"), not linear
     else:
         return None
-    return _Product(origin(x), weight, linear, Feed(bias) if bias else None, n, k)
+    strided = traffic.is_stored(x) and not traffic.is_contiguous(x)
+    return _Product(origin(x), weight, linear, Feed(bias) if bias else None, n, k, strided)
 
 
 def _half(node: Node) -> _Product | None:

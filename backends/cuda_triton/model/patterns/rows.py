@@ -4,11 +4,11 @@ from collections.abc import Iterator
 
 from torch.fx import Node
 
-from . import nodes, stages
+from . import nodes, stages, traffic
 from .match import FEW_ROWS, Feed, Match
 from .nodes import arguments, is_tensor, name, origin, pair, shape
 
-_FUSIBLE = stages.POINTWISE | {"embedding", "masked_fill", "where", "cat"}
+_FUSED = "Inductor fuses it with its neighbours"
 
 
 def matches(end: Node) -> Iterator[Match]:
@@ -23,7 +23,10 @@ def matches(end: Node) -> Iterator[Match]:
         given = arguments(inner, "input", "dim")
         if given.get("dim") in (-1, len(shape(end)) - 1) and is_tensor(x := given["input"]):
             x = origin(x, casts=True) if nodes.example(x).dtype != nodes.example(end).dtype else x
-            yield Match("softmax", {"x": Feed.of(x, -1, cols)}, (end,), left=_left(end, x))
+            # Inductor makes attention that is written out into one call of the library's.
+            scores = name(traffic.producer(x)) in traffic.BATCHED and len(shape(x)) > 2
+            left = _FUSED if scores else _left(end, x)
+            yield Match("softmax", {"x": Feed.of(x, -1, cols)}, (end,), left=left)
     for activated, up in pair(inner, "mul"):
         if shape(activated) == shape(up):
             for gate in nodes.sources(activated, stages.POINTWISE):
@@ -40,7 +43,9 @@ def _norms(end: Node, norm: stages.Norm, cols: int) -> Iterator[Match]:
         for x, residual in pair(total, "add")[:1]:
             if shape(x) == shape(residual):
                 terms = {"x": Feed.of(x, -1, cols), "residual": Feed.of(residual, -1, cols)}
-                yield Match("add_rmsnorm", feeds | terms, (end, total), left=_left(end))
+                # A term that others read too, as they do the residual stream, is stored for them.
+                own = [each for each in (x, residual) if len(traffic.readers(origin(each))) == 1]
+                yield Match("add_rmsnorm", feeds | terms, (end, total), left=_left(end, *own))
     feeds["x"] = Feed.of(norm.x, -1, cols)
     if norm.bias:
         yield Match("layernorm", feeds | {"bias": Feed(norm.bias)}, (end,), left=_left(end, norm.x))
@@ -50,12 +55,4 @@ def _norms(end: Node, norm: stages.Norm, cols: int) -> Iterator[Match]:
 
 def _left(end: Node, *operands: Node) -> str:
     """A kernel in the midst of pointwise work would add a pass over memory."""
-    before = any(name(origin(node, casts=True)) in _FUSIBLE for node in operands)
-    return "Inductor fuses it with its neighbours" if before or _only_fusible_after(end) else ""
-
-
-def _only_fusible_after(node: Node) -> bool:
-    return all(
-        _only_fusible_after(user) if name(user) in nodes.MOVES else name(user) in _FUSIBLE
-        for user in node.users
-    )
+    return "" if all(map(traffic.is_ready, operands)) and traffic.must_be_stored(end) else _FUSED

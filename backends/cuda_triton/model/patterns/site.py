@@ -2,6 +2,7 @@
 
 import functools
 import importlib
+import itertools
 import math
 from collections import defaultdict
 from collections.abc import Sequence
@@ -105,7 +106,10 @@ class Effects:
 
     def __init__(self, graph: Graph) -> None:
         self._writers: defaultdict[int, set[Node]] = defaultdict(set)
+        self._reshaped: set[int] = set()
+        """Their example values show only the last of their shapes."""
         for node in graph.nodes:
+            self._reshaped |= nodes.reshaped(node)
             for storage in nodes.written(node):
                 self._writers[storage].add(node)
 
@@ -117,7 +121,9 @@ class Effects:
         own, outputs = set(site.nodes), {feed.node for feed in site.outputs}
         if any(nodes.is_used(user) for node in own - outputs for user in node.users.keys() - own):
             return False
-        if max(site.operands) > site.place:
+        if max(site.operands) > site.place or self._reshaped & storages(
+            *site.operands, *site.steps
+        ):
             return False
         start, end = site.steps[0], site.steps[-1]
         others = self.writers(*site.operands, *site.steps) - own
@@ -134,7 +140,15 @@ class Effects:
         while (node := node.next) < end:
             if node not in site.steps and caches & storages(*node.all_input_nodes):
                 return False
-        return len(set(site.changed)) == len(writes) and not caches & storages(*rest)
+        apart = not any(itertools.starmap(_overlap, itertools.combinations(site.changed, 2)))
+        return apart and not caches & storages(*rest)
+
+
+def _overlap(one: Node, other: Node) -> bool:
+    """Of two contiguous tensors of one size."""
+    starts = exact(example(node).storage_offset() for node in (one, other))
+    near = not nodes.is_static(starts) or abs(starts[0] - starts[1]) < nodes.elements(one)
+    return near and storages(one) == storages(other)
 
 
 def _workload(match: Match, feeds: dict[str, Feed | float]) -> tuple[Task, dict[str, Any]] | None:
