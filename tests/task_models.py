@@ -12,6 +12,7 @@ import numpy as np
 
 from autoresearch.judge.values import SecretValues
 from autoresearch.numpy_arrays import NumpyArrays
+from autoresearch.tasks.fused_linear import FusedLinear
 
 
 def drawn(workload, distribution, seed=0):
@@ -214,6 +215,27 @@ def fused_linear(task, low, switches, *inputs):
         y, residual = y + residual, 0
     y = step(step(activated(task.activation, switches, y)) * math.prod(up))
     return y + residual * ("no residual" not in switches)
+
+
+def dequantised(task, switches, x, *rest):
+    """The same layer as a `fused_linear`, and its inputs."""
+    bits, weights, count = int(task.format[-1]), [], 3 + 3 * task.gate
+    for first in range(0, count, 3):
+        w, scales, offsets = rest[first : first + 3]
+        scales = rest[1] if "one set of scales" in switches else scales
+        shifts = np.arange(0, 32, bits, dtype=np.uint32)[:: -1 if "high first" in switches else 1]
+        codes = (w[..., None] >> shifts & 2**bits - 1).reshape(*scales.shape, -1).astype(x.dtype)
+        weight = codes * scales[..., None] + offsets[..., None] * ("no offsets" not in switches)
+        weights.append(weight.reshape(task.n, task.k))
+    shared = {k: v for k, v in task.options.items() if k not in ("format", "group_size")}
+    return FusedLinear(dtype=task.dtype, **task.sizes, **shared), [x, *weights, *rest[count:]]
+
+
+def fused_quant_linear(task, low, switches, *inputs):
+    dense, operands = dequantised(task, switches, *inputs)
+    if "rounds each step" in switches:
+        operands[1 : 2 + task.gate] = map(low, operands[1 : 2 + task.gate])
+    return fused_linear(dense, low, switches, *operands)
 
 
 def fused_qkv(task, low, switches, *inputs):

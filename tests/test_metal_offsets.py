@@ -64,6 +64,13 @@ def cases():
         per_group=per_group, shaped="b", layout="linear",
     )  # fmt: skip
 
+    for name, k, moved, lanes in (
+        ("fused_linear/few_rows", 45, {"w": 45}, 1),
+        ("fused_quant_linear/few_rows_affine4", 4096, {"w": 512, "scales": 64, "offsets": 64}, 2),
+    ):
+        per_group = KERNELS[name].defaults["streams"] * KERNELS[name].defaults["simdgroups"] * lanes
+        yield huge(name, (1, 19, k), moved | {"y": 1}, per_group=per_group, shaped="w")
+
     params = KERNELS["quant_matmul/few_rows_q6_k"].defaults
     per_group = params["columns"] * params["simdgroups"] * 32 // params["lanes"]
     moved = {"w": 210, "y": 1}

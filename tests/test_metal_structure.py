@@ -36,6 +36,23 @@ def test_gemm_of_few_rows_reads_b_once_in_vectors(metal_rig, name, layout):
 
 
 @pytest.mark.parametrize(
+    ("name", "sizes", "options"),
+    [
+        ("fused_linear/few_rows", (3, 64, 512), {"gate": True, "residual": True}),
+        ("fused_qkv/few_rows", (3, 64, 16, 512), {}),
+        ("fused_quant_linear/few_rows_affine4", (3, 64, 512), {"gate": True}),
+    ],
+)
+def test_a_fused_layer_is_one_launch_that_reads_its_weights_once(metal_rig, name, sizes, options):
+    case = at_defaults(name, sizes, norm="rms", **options)
+    counts = metal_rig.check(case)
+    assert (counts.launches, counts.barriers) == (1, 0)
+    for weight in (each for each in case.workload.array_inputs if each.name[0] == "w"):
+        assert counts.bytes_loaded[weight.name] == case.workload.bytes_of(weight)
+        assert width(counts, weight.name) >= 8
+
+
+@pytest.mark.parametrize(
     ("name", "passes", "barriers"),
     [
         ("softmax/resident", {"x": 1}, 1),

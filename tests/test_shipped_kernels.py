@@ -59,6 +59,15 @@ CASES = {
         for m in (1, 5)
         for options in ({"norm": "rms"}, {"norm": "layer", "bias": True})
     ],
+    "fused_quant_linear": [
+        {"m": m, "n": 38, "k": 384, "format": format, **options}
+        for m, format in ((1, "affine4"), (5, "affine8"))
+        for options in (
+            {"norm": "rms", "gate": True, "activation": "silu"},
+            {"norm": "layer", "bias": True, "activation": "gelu", "group_size": 128},
+            {"norm": "rms_offset", "residual": True, "activation": "gelu_tanh", "group_size": 32},
+        )
+    ],
     "gemm": [
         {"m": 200, "n": 264, "k": 136},
         {"m": 72, "n": 128, "k": 512, "layout": "linear", "bias": True},

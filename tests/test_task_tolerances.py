@@ -35,6 +35,8 @@ HONEST = [
     ("fused_linear", BIASED | {"activation": "gelu", "layout": "plain"}, EACH_STEP),
     ("fused_linear", BIASED | {"activation": "relu", "gate": True, "residual": True}, EACH_STEP),
     ("fused_qkv", {"norm": "rms", "bias": True}, EACH_STEP),
+    ("fused_quant_linear", GATED, EACH_STEP),
+    ("fused_quant_linear", BIASED | {"format": "affine8", "residual": True}, EACH_STEP),
     ("attention_step", {}, [*EACH_STEP, "scales q first"]),
     ("attention_step", {"rope": "interleaved", "norm": "rms"}, [*EACH_STEP, "scales q first"]),
     ("attention_step", {"rope": "none", "norm": "rms_offset"}, EACH_STEP),
@@ -106,6 +108,12 @@ WRONG = [
     ("fused_linear", {"k": 2048}, "drops the last", "normal"),
     ("fused_linear", {"residual": True}, "no residual", "normal"),
     ("fused_linear", {"residual": True, "activation": "relu"}, "adds the residual first", "normal"),
+    *(
+        ("fused_quant_linear", GATED | {"residual": True}, bug, "normal")
+        for bug in ("high first", "no offsets", "one set of scales", "swapped", "no residual")
+    ),
+    ("fused_quant_linear", GATED, "no eps", "small"),
+    ("fused_quant_linear", {"k": 2048}, "drops the last", "normal"),
     ("fused_qkv", {}, "swapped", "normal"),
     ("fused_qkv", BIASED, "no bias_k", "normal"),
     ("fused_qkv", {"norm": "rms"}, "no eps", "small"),
@@ -142,6 +150,7 @@ TOO_FEW_BITS = [
     (["float32"], "swiglu_mlp", {}, "tf32", "normal"),
     (["float32"], "attention", {}, "tf32", "normal"),
     (HALVES, "fused_linear", {"k": 16424}, "16-bit sums", "normal"),
+    (HALVES, "fused_quant_linear", {"k": 16448}, "16-bit sums", "normal"),
     (["float16"], "fused_linear", GATED, "16-bit squares", "large"),
     (["float32"], "fused_linear", {}, "tf32", "normal"),
     (["float32"], "fused_linear", {"activation": "gelu"}, "other gelu", "normal"),

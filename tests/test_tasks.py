@@ -24,7 +24,9 @@ from autoresearch.task import Operand
 from autoresearch.tasks import attention, cross_entropy, swiglu_mlp
 from autoresearch.tasks.fused_linear import ACTIVATIONS, FusedLinear
 from autoresearch.tasks.fused_qkv import FusedQkv
+from autoresearch.tasks.fused_quant_linear import FusedQuantLinear
 
+from . import task_models
 from .task_models import drawn, widened
 
 CARD = Device("a card", True, 80 << 30, [], {}, {})
@@ -41,6 +43,7 @@ SMALL += [
         for a in ACTIVATIONS
     ),
     FusedQkv(m=3, n_q=7, n_kv=5, k=45, dtype="float16", norm="layer", bias=True),
+    FusedQuantLinear(m=3, n=7, k=128, dtype="float16", format="affine8", **EVERY_PART),
 ]
 
 
@@ -90,6 +93,9 @@ def by_torch(task, *inputs):
                 for q, k, v, length in zip(x, *rest, strict=True)
             ]
             return [torch.stack(each)]
+        case "fused_quant_linear":
+            dense, operands = task_models.dequantised(task, set(), *inputs)
+            return by_torch(dense, *operands)
         case "fused_linear" | "fused_qkv" | "attention_step":
             framework = catalogue.baselines(CudaTriton(), task)[0]
             run = Loaded(framework, {}).bind(Candidate(framework, {}), task)

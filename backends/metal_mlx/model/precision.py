@@ -11,6 +11,8 @@ from mlx.utils import tree_map, tree_map_with_path
 from .choice import Run
 from .modules import Module, dtype_of, is_float
 
+_ONLY_FLOAT32 = ("gather_mm", "gather_qmm")
+
 
 @contextlib.contextmanager
 def widened(model: Module) -> Iterator[Run]:
@@ -36,7 +38,17 @@ def widened(model: Module) -> Iterator[Run]:
         if wide == mx.float64:
             stack.enter_context(mx.stream(mx.cpu))
             stack.enter_context(mock.patch.object(mx, "quantized_matmul", _dequantised_product))
+            for name in _ONLY_FLOAT32:
+                stack.enter_context(mock.patch.object(mx, name, _in_float32(getattr(mx, name))))
         yield call
+
+
+def _in_float32(function: Run) -> Run:
+    def call(*arguments: Any, **keywords: Any) -> Any:
+        narrow = (x.astype(mx.float32) if is_float(x) else x for x in arguments)
+        return function(*narrow, **keywords).astype(mx.float64)
+
+    return call
 
 
 def _but_cache(keywords: dict[str, Any]) -> dict[str, Any]:
