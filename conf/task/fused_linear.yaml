@@ -1,7 +1,7 @@
 name: fused_linear
 _target_: autoresearch.tasks.fused_linear.FusedLinear
 m: 1
-n: ${size_for:{card:8192,mac:8192,laptop:2048}}
+n: ${size_for:{card:8192,mac:4096,laptop:2048}}
 k: 2048
 dtype: ${backend.default_dtype}
 norm: none # Or rms, rms_offset, layer.
