@@ -12,9 +12,8 @@ from autoresearch.errors import UsageError  # noqa: E402
 from autoresearch.model.scenario import Input, Scenario  # noqa: E402
 
 from .support import ROOT  # noqa: E402
-from .torch_models import LLAMA, scenario  # noqa: E402
+from .torch_models import HOST, LLAMA, scenario  # noqa: E402
 
-HOST = torch.device("cpu")
 REMOTE = """
 import pathlib, transformers
 pathlib.Path({witness!r}).touch()

@@ -22,9 +22,8 @@ from autoresearch.model.kit import Kit  # noqa: E402
 from autoresearch.model.scenario import DECODE, PREFILL, Scenario  # noqa: E402
 from autoresearch.proof.accuracy import complaint, error_of  # noqa: E402
 
-from .torch_models import LLAMA, library_kit, scenario, tape_for_graphs  # noqa: E402
+from .torch_models import HOST, LLAMA, library_kit, scenario, tape_for_graphs  # noqa: E402
 
-HOST = torch.device("cpu")
 CARD = torch.device("cuda", 0)
 FAMILIES = {
     "llama": LLAMA,
@@ -251,6 +250,19 @@ def test_a_graph_does_not_outlive_a_change_to_the_model(plain, as_on_a_card, mon
             torch.testing.assert_close(fast(x), model(x))
 
 
+def test_a_call_that_cannot_be_compiled_takes_the_original_path(plain, as_on_a_card, monkeypatch):
+    tries = []
+    monkeypatch.setattr(Way, "of_kit", lambda *_, **__: Way(lambda *_: tries.append(1) or 1 / 0))
+    model, fast, _ = twin_of(*plain)
+    x = torch.randn(20, 64)
+    with torch.no_grad():
+        with pytest.raises(RuntimeError, match="^mat1 and mat2 shapes cannot be multiplied"):
+            fast(x.T)
+        with pytest.warns(UserWarning, match="original path: .*"):
+            assert all(torch.equal(fast(x), model(x)) for _ in range(3))
+    assert len(tries) == 1
+
+
 @pytest.mark.no_gpu
 def test_a_model_on_the_host_is_told_that_it_gains_nothing(plain):
     with pytest.warns(UserWarning, match="not wholly on one GPU"):
@@ -308,7 +320,7 @@ def test_a_plain_call_of_a_language_model_uses_the_prefills_kernels(tmp_path, as
     with torch.no_grad():
         ours = fast(input_ids=ids, attention_mask=torch.ones_like(ids))
         torch.testing.assert_close(ours.logits, model(ids).logits, atol=1e-4, rtol=1e-4)
-        assert any(count for label, count in fast.kernel_calls.items() if "attention" in label)
+        assert any(count for label, count in fast.kernel_calls.items() if "gemm" in label)
         before, whole = calls(), model(torch.arange(25)[None]).logits[:, -1]
         name = cache_argument(model)
         after = fast(torch.tensor([[24]]), **{name: ours[name]}).logits[:, -1]

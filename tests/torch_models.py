@@ -10,9 +10,13 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from autoresearch import catalogue
 from autoresearch.backends.cuda_triton.backend import ARCHITECTURES, CudaTriton
 from autoresearch.backends.cuda_triton.device import describe_absent
+from autoresearch.model.kit import Kit, Piece
 from autoresearch.model.scenario import Scenario
 
-BACKEND = CudaTriton()
+torch.set_num_threads(1)  # Tests share cores, and idle threads spin.
+
+BACKEND, HOST = CudaTriton(), torch.device("cpu")
+ABSENT = describe_absent("sm90", ARCHITECTURES["sm90"])
 LLAMA = {
     "model_type": "llama",
     "vocab_size": 600,
@@ -37,13 +41,10 @@ def scenario(folder, config=LLAMA, **keys):
 
 def library_kit(survey):
     """Each site's framework baseline stands for its kernel."""
-    from autoresearch.model.kit import Kit, Piece
-
-    device = describe_absent("sm90", ARCHITECTURES["sm90"])
     sites = {phase.name: [site.workload for site in phase.sites] for phase in survey.phases}
     workloads = {workload for each in sites.values() for workload in each}
     return Kit(
-        sites, {w: Piece(w, catalogue.baselines(BACKEND, w)[0], device, {}) for w in workloads}
+        sites, {w: Piece(w, catalogue.baselines(BACKEND, w)[0], ABSENT, {}) for w in workloads}
     )
 
 

@@ -38,7 +38,7 @@ def patch(model: Any, kit: Kit, scenario: Scenario) -> Any:
     twin = object.__new__(type(kind.__name__, (_Twin, kind), members))
     object.__setattr__(twin, "__dict__", vars(model))
     if reason := router.hindrance():
-        warnings.warn(f"the model takes its original path for as long as {reason}", stacklevel=3)
+        warnings.warn(f"the model takes its original path for as long as {reason}", stacklevel=5)
     return twin
 
 
