@@ -42,6 +42,7 @@ class Script:
     """Of kits and of rivals."""
     on_build: Callable = id
     loads: int = 0
+    too_large: str | None = None
     name: str = "layers.0.mlp"
 
     def adapter(self, scenario):
@@ -63,7 +64,7 @@ class Script:
             )
             for name, sites in self.sites.items()
         ]
-        return Survey("Scripted, 2 layers", True, phases)
+        return Survey("Scripted, 2 layers", True, phases, too_large=self.too_large)
 
     def rivals(self, phase):
         return list(self.rival_ms)

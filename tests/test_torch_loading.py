@@ -113,7 +113,7 @@ def test_a_model_too_large_for_memory_is_still_surveyed(tmp_path):
     survey = TorchAdapter(scenario(tmp_path, config, phases=["decode"]), HOST).survey(tmp_path)
     head = survey.phases[0].sites[0]
     assert (head.values["n"], head.names, survey.measured) == (1 << 33, ["lm_head"], False)
-    assert "not proved here" in survey.warnings[0]
+    assert "too large" in survey.too_large
     assert "embedding" in [each.what for each in survey.phases[0].rest]
 
 

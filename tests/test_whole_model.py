@@ -367,6 +367,14 @@ def test_a_model_that_cannot_be_used(script, monkeypatch, error, cause, capfd):
     assert ["in refuse" in log for log in logs] == [True] * isinstance(error, ValueError)
 
 
+def test_a_model_that_does_not_fit_is_listed_but_not_searched(script, capfd):
+    script.too_large = "it takes 9 TB"
+    assert (model("--plan"), model()) == (0, 2)
+    shown = capfd.readouterr()
+    assert ("warning: it takes 9 TB" in shown.out, shown.err) == (True, "error: it takes 9 TB\n")
+    assert not (RUN / "trials.jsonl").exists()
+
+
 def test_the_backends_own_warnings_reach_the_record(script, monkeypatch):
     def sample(entrant, phase):
         warnings.warn("a library's chatter", stacklevel=1)

@@ -42,9 +42,11 @@ def whole_model(source: str | None, arguments: Arguments) -> int:
                 f"{settings.backend.name} has, so there is nothing to tune: `list` names the tasks"
             )
         if arguments.plan:
-            for warning in survey.warnings:
+            for warning in filter(None, [*survey.warnings, survey.too_large]):
                 Display().warning(warning)
             return
+        if survey.too_large:
+            raise UsageError(survey.too_large)
         spent_s = time.monotonic() - start
         found.append(succeeded(run_job(values, own, path, arguments, survey, spent_s)))
 

@@ -174,6 +174,8 @@ class Survey:
     """False if the times are estimates."""
     phases: list[Phase]
     warnings: list[str] = dataclasses.field(default_factory=list)
+    too_large: str | None = None
+    """The complaint, for a model that could be listed without its weights but cannot be run."""
 
     def narrowed(self, excuse: Callable[[Site], str | None]) -> Self:
         """With the sites that have an excuse among the rest."""

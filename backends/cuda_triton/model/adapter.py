@@ -40,6 +40,7 @@ class TorchAdapter:
         self._lengths = Lengths(self._scenario.prompt, self._scenario.generate)
         self._builds: dict[tuple[str, Hashable], Build] = {}
         self._repeats: dict[Build, int] = {}
+        self._too_large: str | None = None
 
     def survey(self, trace: Path) -> Survey:
         warnings = list(self._source.warnings)
@@ -65,7 +66,9 @@ class TorchAdapter:
                     "operation that spans two is not recognised"
                 )
         phases = [tally.result(bench.tokens(phase)) for phase, tally in tallies.items()]
-        return Survey(_description(self._source.outline), measured, phases, warnings)
+        return Survey(
+            _description(self._source.outline), measured, phases, warnings, self._too_large
+        )
 
     def rivals(self, phase: str) -> list[str]:
         return compiling.settings(phase) if self._on_card else []
@@ -123,7 +126,7 @@ class TorchAdapter:
                 try:
                     memory.require_room(bench.model, self._device)
                 except UsageError as error:
-                    warnings.append(f"it can be listed, but not proved here, since {error}")
+                    self._too_large = str(error)
                 return bench
         return Bench(self._source.load(), self._source, self._device, self._lengths)
 

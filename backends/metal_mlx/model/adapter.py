@@ -54,8 +54,7 @@ class MlxAdapter:
             phases = [surveyor.phase(name, steps) for name, steps in subject.phases.items()]
         if measured:
             surveyor.write_trace(trace)
-        warnings = [*subject.warnings, *filter(None, [self._excess()])]
-        return Survey(subject.description, measured, phases, warnings)
+        return Survey(subject.description, measured, phases, subject.warnings, self._excess())
 
     def rivals(self, phase: str) -> list[str]:
         return [_COMPILED] if self._subject.phases[phase].compiles else []
