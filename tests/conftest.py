@@ -88,6 +88,16 @@ def simulated_mac_examiner():
     yield from examiner_of(SimulatedMac())
 
 
+@pytest.fixture
+def uncompiled():
+    """On the CPU, `mx.compile` would need a C++ compiler, and a second for each function."""
+    import mlx.core as mx
+
+    mx.disable_compile()
+    yield
+    mx.enable_compile()
+
+
 @pytest.fixture(scope="session")
 def metal_rig(tmp_path_factory):
     from .metal_rig import Rig  # It needs MLX.

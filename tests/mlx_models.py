@@ -10,6 +10,7 @@ pytest.importorskip("mlx_lm")
 
 import mlx.core as mx
 from mlx.utils import tree_flatten
+from mlx_lm.models.cache import make_prompt_cache
 
 from autoresearch.backends.metal_mlx.model import pretrained
 
@@ -76,3 +77,16 @@ def saved(folder, kind, bits=None, **changes):
     settings = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": "w0"}
     (folder / "tokenizer_config.json").write_text(json.dumps(settings))
     return folder
+
+
+def logits_of(model, batch=1, cache=None, prompt=12):
+    """Of a prompt and 3 more tokens. `cache` makes a layer's."""
+    text = mx.random.randint(0, VOCABULARY, (batch, prompt + 3), key=mx.random.key(0))
+    held = list(map(cache, model.layers)) if cache else make_prompt_cache(model)
+    parts = [model(part, cache=held) for part in mx.split(text, range(prompt, prompt + 3), axis=1)]
+    return mx.concatenate(parts, axis=1).astype(mx.float32)[:, 3:]  # Padding may come first.
+
+
+def assert_close(found, wanted, tolerance):
+    assert (found.shape, found.dtype) == (wanted.shape, wanted.dtype)
+    assert mx.abs(found - wanted).max() <= tolerance * mx.abs(wanted).max()

@@ -80,8 +80,8 @@ class SimulatedMac(MetalMlx):
             mx.eval = clock.evaluate
         emulated = self.emulated_gpu()
 
-        def metal_kernel(**definition):
-            kernel = emulated.metal_kernel(**definition)
+        def metal_kernel(*arguments, **definition):
+            kernel = emulated.metal_kernel(*arguments, **definition)
 
             def launch(**keywords):
                 clock.array_s, before = self.call_s / self.gain, clock.now

@@ -154,14 +154,6 @@ def test_a_label_that_is_no_class_gives_nan_and_reads_nothing(metal_rig, label):
     assert np.isnan(run(mx.zeros((8, 9), mx.float16), targets).item())
 
 
-@pytest.fixture
-def uncompiled():
-    """On the CPU, `mx.compile` would need a C++ compiler, and a second for each function."""
-    mx.disable_compile()
-    yield
-    mx.enable_compile()
-
-
 @pytest.mark.usefixtures("uncompiled")
 @pytest.mark.parametrize("task", [task for task in TASKS if task != "quant_matmul"])
 @pytest.mark.parametrize("dtype", DTYPES)

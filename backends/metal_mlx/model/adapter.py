@@ -67,6 +67,8 @@ class MlxAdapter:
             if isinstance(entrant, Kit):
                 witnessed = functools.partial(_witnessed, self._launcher, launches)
                 start, call = self._model, with_kit(self._model, self._found, entrant, witnessed)
+                steps.rehearse(call)
+                launches.clear()
             elif entrant == REFERENCE:
                 stack.enter_context(uncompiled(self._gpu))  # It may be on the CPU.
                 start = call = stack.enter_context(precision.widened(self._model))

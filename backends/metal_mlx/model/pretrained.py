@@ -68,7 +68,7 @@ def _architecture(scenario: Scenario, folder: Path) -> Module:
     """mlx-lm reads any weights that it finds, so it is shown the folder without them."""
     with tempfile.TemporaryDirectory() as bare:
         for each in set(folder.iterdir()) - set(folder.glob(_WEIGHTS)):
-            Path(bare, each.name).symlink_to(each)
+            Path(bare, each.name).symlink_to(each.absolute())
         try:
             return _build(scenario, Path(bare), strict=False)
         except (Exception, SystemExit) as error:  # One of its models exits if it lacks a package.

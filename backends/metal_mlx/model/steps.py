@@ -11,6 +11,7 @@ import mlx.core as mx
 from autoresearch.model.scenario import Scenario
 
 from .choice import Run
+from .layers import FEW_ROWS
 from .modules import Module, arrays_in, is_float
 
 Arguments: TypeAlias = tuple[tuple[Any, ...], dict[str, Any]]
@@ -30,6 +31,9 @@ class Steps(Protocol):
     tokens: int
     compiles: bool
 
+    def rehearse(self, twin: Run) -> None:
+        """A twin learns from its first call on few rows what it can launch together."""
+
     def step(self, call: Run, *, lazy: bool) -> Step:
         """With `lazy`, nothing is evaluated on the way."""
 
@@ -47,15 +51,15 @@ class Forward:
     def __init__(self, arguments: Arguments) -> None:
         self._arguments = arguments
 
+    def rehearse(self, twin: Run) -> None:
+        self.step(twin, lazy=True)()
+
     def step(self, call: Run, *, lazy: bool) -> Step:
         positional, named = self._arguments
         return lambda: arrays_in(call(*positional, **named))
 
     def outputs(self, call: Run, start: Run, prompt: int | None) -> list[mx.array]:
-        step = self.step(call, lazy=False)
-        step()  # A twin learns from its first call what it can launch together.
-        floats = (x for x in step() if is_float(x) and x.size)
-        return [_some_rows(x) for x in floats]
+        return [_some_rows(x) for x in self.step(call, lazy=False)() if is_float(x) and x.size]
 
     def seconds(self, call: Run, clock: Clock) -> float:
         return _timed(self.step(call, lazy=False), clock)
@@ -102,6 +106,10 @@ class Prefill(_Language):
         """Only the first chunk finds a cache that holds nothing."""
         return self._scenario.prompt <= _CHUNK
 
+    def rehearse(self, twin: Run) -> None:
+        if self.tokens <= FEW_ROWS:
+            self._read(twin, self._scenario.prompt, lazy=True)
+
     def step(self, call: Run, *, lazy: bool) -> Step:
         self._text  # noqa: B018 - made before the step
         return lambda: _state(self._read(call, self._scenario.prompt, lazy=lazy)[1])
@@ -134,6 +142,9 @@ class Decode(_Language):
     def tokens(self) -> int:
         return self._scenario.batch
 
+    def rehearse(self, twin: Run) -> None:
+        self._read(twin, 1, lazy=True)
+
     def step(self, call: Run, *, lazy: bool) -> Step:
         # The first step may grow the cache, which the usual one does not.
         cache = self._read(self._model, self._scenario.prompt, lazy=lazy)[1]
@@ -145,8 +156,6 @@ class Decode(_Language):
     def outputs(self, call: Run, start: Run, prompt: int | None) -> list[mx.array]:
         length, count = self._checked.prompt, self._checked.generate
         cache = self._read(start, length, lazy=False)[1]
-        # A twin learns from its first step what it can launch together.
-        call(self._text[:, :1], cache=self._new_cache())
         stride, kept = math.ceil(count * self.tokens / _MOST_ROWS), []
         for turn in range(count):
             logits = call(self._text[:, length + turn, None], cache=cache)

@@ -90,7 +90,7 @@ class Surveyor:
 
         twin = twin_of(self._model, self._found, find, [phase])
         with uncompiled(self._gpu):  # Or a compiled function would hide its operations.
-            steps.step(twin, lazy=True)()  # It learns what it can launch together.
+            steps.rehearse(twin)
             step = steps.step(twin, lazy=self._gpu.clock is None)
             calls.clear()
             with tally.watching():
