@@ -142,11 +142,19 @@ def test_a_kernel_that_is_wrong_only_at_another_length_is_dropped(script, monkey
     assert "on a prompt of 21 tokens" in phase("prefill")["placements"][0]["reason"]
 
 
+def test_a_model_that_loses_to_a_rival_says_so_when_it_is_applied(script):
+    script.sites, script.rival_ms["tuned"] = {"decode": [HEAD]}, 0.5
+    assert (model(), summary(RUN)["verdict"]) == (0, "slower")
+    with pytest.warns(UserWarning, match="slower in decode than tuned") as heard:
+        autoresearch.apply(object(), RUN)
+    assert heard[0].filename == __file__
+
+
 def test_a_kernel_that_a_resume_rejects_leaves_the_model(script, monkeypatch):
     def wrong(*_):
         raise Rejection(Status.WRONG, "the last row is missing")
 
-    script.sites = {"decode": [HEAD]}
+    script.sites, script.rival_ms = {"decode": [HEAD]}, {"compiled": 1.0}
     assert (model(), fates("decode")) == (0, ["kept"])
     monkeypatch.setattr(scripted_judge.Examiner, "full", wrong)
     assert (model(), fates("decode")) == (1, ["no_kernel"])

@@ -33,6 +33,10 @@ def apply(model: Any, path: Path) -> Any:
     models, here = backend.models(), backend.describe()
     for text in _differences(proof.device, here, here.versions | models.versions):
         warnings.warn(f"{path} {text}", stacklevel=3)
+    for phase in proof.phases:
+        if phase.verdict == "slower":
+            text = f"{path} was slower in {phase.name} than {phase.rivals[0].name}: use that"
+            warnings.warn(text, stacklevel=3)
     stock = Stock(sites, kernels, proof.device)
     kit = stock.kit(stock.pieces(models.imports), frozenset(choice))
     return models.patch(model, kit, proof.scenario)

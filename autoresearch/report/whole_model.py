@@ -43,7 +43,9 @@ def outcome(proof: Proof) -> list[Table]:
     tables = []
     for phase in proof.phases:
         kernels = [(each.fate.value, each.workload, _account(each)) for each in phase.placements]
-        title = f"{phase.name}: {len(phase.kept)} of {len(kernels)} workloads get a kernel"
+        title = (
+            f"{phase.name}: kernels for {len(phase.kept)} of {counted(len(kernels), 'workload')}"
+        )
         tables.append(Table(title, ("fate", "workload", "evidence"), kernels))
         if phase.time_us:
             rows = [("autoresearch", *_speed(phase, phase.time_us), "")]
