@@ -25,7 +25,6 @@ from .failures import classify
 from .standin import StandIn
 
 _TF32_BITS = np.uint32(0xFFFFE000)
-_PREFETCH = "prefetch.global.L2 [$1]; mov.b32 $0, 0;"
 _LIBDEVICE: dict[str, Any] = {
     name: getattr(np, name) for name in "cos exp exp2 expm1 log log1p log2 sin sqrt tanh".split()
 } | {"rsqrt": lambda x: 1 / np.sqrt(x), "fast_expf": np.exp, "fast_logf": np.log}
@@ -168,18 +167,9 @@ def _imitate_tf32() -> None:
 
 
 def _ignore_overlap() -> None:
-    """Launches never overlap here, so there is nothing to wait for, nor to prefetch meanwhile."""
+    """Launches never overlap here, so there is nothing for a dependent one to wait for."""
     for module in (cuda, sys.modules[cuda.__name__]):  # Triton loads it twice.
         vars(module).update(gdc_wait=lambda: None, gdc_launch_dependents=lambda: None)
-    assembly = interpreter.InterpreterBuilder.create_inline_asm
-
-    def without_prefetches(builder: Any, text: str, *rest: Any) -> Any:
-        if text != _PREFETCH:
-            return assembly(builder, text, *rest)
-        zeros = interpreter.TensorHandle(np.zeros(rest[1][0].data.shape, np.int32), tl.int32)
-        return SimpleNamespace(get_result=lambda _: zeros)
-
-    interpreter.InterpreterBuilder.create_inline_asm = without_prefetches
 
 
 def _imitate_libdevice() -> None:

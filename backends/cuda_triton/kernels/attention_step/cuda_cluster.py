@@ -4,7 +4,7 @@ At small batches the time is latency, so a warp asks for all that it needs at on
 keys and values, straight into the tensor cores' operands; the mask of up to 32 such tiles, so that
 it can skip hidden ones; and a head to norm and rotate. A cluster shares one cache. Its blocks send
 their sums into each other's shared memory, and each finishes a part of the result. Before they
-wait for the kernel ahead, warps prefetch their first tiles into L2 and let the next kernel start.
+wait for the kernel ahead, warps prefetch their first tiles into L2.
 """
 
 import functools
@@ -16,8 +16,8 @@ from autoresearch.backends.cuda_triton import cuda_kernel
 
 SPACE = {
     "warps": [8, 4, 16],
-    "most_splits": [8, 16, 4],
-    "overlap": ["early", "late", "no"],
+    "most_splits": [8, 16],
+    "overlap": [True, False],
 }
 
 SOURCE = r"""
@@ -94,7 +94,7 @@ INLINE int element(int pair, int i) { return ROPE == halves ? pair + i * PAIRS :
 extern "C" __global__ __launch_bounds__(THREADS) void attention_step(
     const T* q, const T* k, const T* v, T* k_cache, T* v_cache, const long long* position,
     const uint8_t* mask, float scale, const T* cos, const T* sin, const T* q_weight,
-    const T* k_weight, float eps, T* o, int kv_heads, int seq, int early) {
+    const T* k_weight, float eps, T* o, int kv_heads, int seq) {
   constexpr int PARTS = (GROUP + HEADS - 1) / HEADS;
   Shared& shared = *shared_memory<Shared>();
   const int warp = warp_index(), lane = threadIdx.x % 32, g = lane / 4, t = lane % 4;
@@ -110,7 +110,6 @@ extern "C" __global__ __launch_bounds__(THREADS) void attention_step(
       prefetch_chunks(own + first * (DIM / 8), 2 * DIM * min(16, seq - first));
   if (NORM != none && threadIdx.x == 0)
     prefetch_chunks(q_weight, 2 * DIM), prefetch_chunks(k_weight, 2 * DIM);
-  if (early) release_next();
   if (SPLITS > 1) {
     if (threadIdx.x == 0) {
       barrier_init(barrier, 1);
@@ -309,7 +308,7 @@ def run(
     )  # fmt: skip
     kernel(
         clusters * splits, 32 * warps, q, k, v, k_cache, v_cache, position, mask,
-        scale * math.log2(math.e), *angles, *norms, o, kv_heads, seq, int(overlap == "early"),
-        shared=shared_bytes(group, dim, warps, splits), cluster=splits, overlap=overlap != "no",
+        scale * math.log2(math.e), *angles, *norms, o, kv_heads, seq,
+        shared=shared_bytes(group, dim, warps, splits), cluster=splits, overlap=overlap,
     )  # fmt: skip
     return o

@@ -4,7 +4,7 @@ A group's query heads are the rows of one matrix product, so its keys and values
 program norms and rotates the queries for itself, and reads only from the first to the last of its
 blocks that the mask shows. The new token never comes from the cache: the first split starts from
 it, and writes it. A second kernel merges the splits, and is left out where the batch alone fills
-the card. From Hopper on, a program prefetches its first block before it waits for the kernel ahead.
+the card.
 """
 
 import functools
@@ -13,14 +13,8 @@ import math
 import torch
 import triton
 import triton.language as tl
-from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
-SPACE = {
-    "block": [64, 32, 128],
-    "programs": [2, 1, 4],
-    "stages": [3, 4],
-    "overlap": [True, False],
-}
+SPACE = {"block": [64, 32, 128], "programs": [2, 1, 4], "stages": [3, 4]}
 MOST_SPLITS, MERGED_AT_ONCE = 256, 2048
 LOWEST = tl.constexpr(-1e30)  # A running maximum of -inf would give NaN.
 
@@ -37,16 +31,7 @@ def supports(case, params):
     itemsize = 4 if case.dtype == "float32" else 2
     m, n, width = tile(params["block"], case.heads // case.kv_heads, case.head_dim, itemsize)
     shared_bytes = (m + 2 * n * (params["stages"] - 1)) * width * itemsize
-    return shared_bytes <= case.device.shared_memory and (
-        case.device.capability >= 90 or params["overlap"]
-    )
-
-
-@triton.jit
-def prefetch(places):
-    tl.inline_asm_elementwise(
-        "prefetch.global.L2 [$1]; mov.b32 $0, 0;", "=r,l", [places], tl.int32, False, 1
-    )
+    return shared_bytes <= case.device.shared_memory
 
 
 @triton.jit
@@ -81,20 +66,12 @@ def attend(
     partials, logs, kv_heads, seq, splits,
     GROUP: tl.constexpr, DIM: tl.constexpr, ROPE: tl.constexpr, NORM: tl.constexpr,
     HEIGHT: tl.constexpr, BLOCK: tl.constexpr, WIDTH: tl.constexpr, SCAN: tl.constexpr,
-    launch_pdl: tl.constexpr,
 ):  # fmt: skip
     """Attention over one split, and the base 2 logarithm of its weight among the splits."""
     tiles: tl.constexpr = (GROUP + HEIGHT - 1) // HEIGHT
     own, split = tl.program_id(0) // splits, tl.program_id(0) % splits
     cache = (own // tiles).to(tl.int64)
     k_cache, v_cache = k_cache + cache * seq * DIM, v_cache + cache * seq * DIM
-    if launch_pdl:
-        ahead = split.to(tl.int64) * BLOCK * DIM + tl.arange(0, BLOCK * WIDTH // 32) * 32
-        ahead = tl.minimum(ahead, tl.cast(seq, tl.int64) * DIM - 1)
-        prefetch(k_cache + ahead)
-        prefetch(v_cache + ahead)
-        gdc_launch_dependents()
-        gdc_wait()
     batch, at = cache // kv_heads, tl.load(position)
     mask += batch * seq
     lanes, dims = tl.arange(0, BLOCK), tl.arange(0, WIDTH)[None, :]
@@ -145,13 +122,7 @@ def attend(
 
 
 @triton.jit
-def merge(
-    partials, logs, o, splits,
-    DIM: tl.constexpr, SPLITS: tl.constexpr, WIDTH: tl.constexpr, launch_pdl: tl.constexpr,
-):  # fmt: skip
-    if launch_pdl:
-        gdc_launch_dependents()
-        gdc_wait()
+def merge(partials, logs, o, splits, DIM: tl.constexpr, SPLITS: tl.constexpr, WIDTH: tl.constexpr):
     head, split = tl.program_id(0), tl.arange(0, SPLITS)
     dims = tl.program_id(1) * WIDTH + tl.arange(0, WIDTH)
     place = head * splits + split
@@ -168,19 +139,13 @@ def processors(device):
     return torch.cuda.get_device_properties(device).multi_processor_count
 
 
-@functools.cache
-def can_overlap(device):
-    return not torch.version.hip and torch.cuda.get_device_capability(device)[0] >= 9
-
-
 def run(
-    q, k, v, k_cache, v_cache, position, mask, scale, *rest,
-    rope, norm, block, programs, stages, overlap,
-):  # fmt: skip
+    q, k, v, k_cache, v_cache, position, mask, scale, *rest, rope, norm, block, programs, stages
+):
     (batch, kv_heads, seq, dim), heads = k_cache.shape, q.shape[1]
     angles = (None, None) if rope == "none" else rest[:2]
     norms = (None, None, 0.0) if norm == "none" else rest[-3:]
-    group, overlap = heads // kv_heads, overlap and can_overlap(q.device)
+    group = heads // kv_heads
     height, block, width = tile(block, group, dim, q.itemsize)
     tiles, blocks = batch * kv_heads * triton.cdiv(group, height), triton.cdiv(seq, block)
     most = max(1, min(programs * processors(q.device) // tiles, MOST_SPLITS))
@@ -193,13 +158,13 @@ def run(
     attend[(tiles * splits,)](
         q, k, v, k_cache, v_cache, position, mask, scale * math.log2(math.e), *angles, *norms,
         partials, logs, kv_heads, seq, splits, group, dim, rope, norm, height, block, width,
-        1 if splits == blocks else 16, num_warps=4, num_stages=stages, launch_pdl=overlap,
+        1 if splits == blocks else 16, num_warps=4, num_stages=stages,
     )  # fmt: skip
     if splits > 1:
         padded = triton.next_power_of_2(splits)
         part = min(width, 32, MERGED_AT_ONCE // padded)
+        warps = max(1, padded * part // 1024)
         merge[batch * heads, triton.cdiv(dim, part)](
-            partials, logs, o, splits, dim, padded, part,
-            num_warps=max(1, padded * part // 1024), launch_pdl=overlap,
-        )  # fmt: skip
+            partials, logs, o, splits, dim, padded, part, num_warps=warps
+        )
     return o
