@@ -17,7 +17,7 @@ import multiprocessing
 import subprocess
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -76,11 +76,11 @@ class Row:
 
 
 ROWS = {
-    "llama": Row(LLAMA, DECODING, 5),
-    "llama-prefill": Row(LLAMA, {"prompt": 2048, "phases": "prefill"}, 3, (333, 1000, 3001)),
-    "qwen3": Row(QWEN3, DECODING, 3),
-    "gpt2": Row({"model_type": "gpt2"}, DECODING, 3),
-    "bert": Row({"model_type": "bert"}, {"batch": 8, "prompt": 512}, 2, (77, 300, 411)),
+    "llama": Row(LLAMA, DECODING, 8),
+    "llama-prefill": Row(LLAMA, {"prompt": 2048, "phases": "prefill"}, 5, (333, 1000, 3001)),
+    "qwen3": Row(QWEN3, DECODING, 6),
+    "gpt2": Row({"model_type": "gpt2"}, DECODING, 6),
+    "bert": Row({"model_type": "bert"}, {"batch": 8, "prompt": 512}, 4, (77, 300, 411)),
 }
 TIMES = ("model", "step", "ours, ms", "eager", "torch.compile", "over it", "kernels", "error")
 USES = ("model", "prompt", "kernel calls", "error", "tokens as the reference's", "tokens/s")
@@ -131,13 +131,17 @@ def measure(name: str, folder: Path, options: argparse.Namespace) -> Record:
     spawning = multiprocessing.get_context("spawn")
     with concurrent.futures.ProcessPoolExecutor(1, mp_context=spawning) as pool:
         try:
-            record["uses"] = pool.submit(use, proof, folder / "run", row.unsearched).result()
+            record["uses"] = pool.submit(uses, proof, folder / "run", row.unsearched).result()
         except Exception as error:  # The search's figures are worth keeping all the same.
             record["error"] = f"{type(error).__name__}: {error}"
     return record
 
 
-def use(proof: Record, folder: Path, lengths: tuple[int, ...]) -> list[Record]:
+def uses(proof: Record, folder: Path, lengths: tuple[int, ...]) -> list[Record]:
+    return list(use(proof, folder, lengths))
+
+
+def use(proof: Record, folder: Path, lengths: tuple[int, ...]) -> Iterator[Record]:
     """What a user of the run gets at each length, beside the original and the reference."""
     import msgspec
     import torch
@@ -158,9 +162,9 @@ def use(proof: Record, folder: Path, lengths: tuple[int, ...]) -> list[Record]:
         before, result = fast.kernel_calls, work()
         return result, {label: calls - before[label] for label, calls in fast.kernel_calls.items()}
 
-    def generate(which: Any, ids: Any) -> tuple[Any, float]:
+    def generate(ids: Any) -> tuple[Any, float]:
         start = time.perf_counter()
-        tokens = which.generate(
+        tokens = fast.generate(
             ids, attention_mask=torch.ones_like(ids), max_new_tokens=new, eos_token_id=None
         ).cpu()
         return tokens.to(device), new / (time.perf_counter() - start)
@@ -178,8 +182,8 @@ def use(proof: Record, folder: Path, lengths: tuple[int, ...]) -> list[Record]:
             errors = [error_of([y.cpu().numpy()], true) for y in (ours, last(model, ids, 16))]
             return {"prompt": length, "calls": calls, "errors": [e and e.overall for e in errors]}
         for _ in range(2):  # It compiles, and then captures.
-            generate(fast, ids)
-        (tokens, rate), calls = counted(lambda: generate(fast, ids))
+            generate(ids)
+        (tokens, rate), calls = counted(lambda: generate(ids))
         with widened(dtype_of(model)):
             true = last(model, tokens[:, :-1], new).argmax(-1)
         choices = tokens[:, length:], last(model, tokens[:, :-1], new).argmax(-1)
@@ -188,10 +192,10 @@ def use(proof: Record, folder: Path, lengths: tuple[int, ...]) -> list[Record]:
             "calls": calls,
             "generated": true.numel(),
             "agreeing": [int((each == true).sum()) for each in choices],
-            "tokens_per_s": [rate, generate(model, ids)[1]],
+            "tokens_per_s": rate,
         }
 
-    return list(map(at, lengths))
+    return map(at, lengths)
 
 
 def time_cells(record: Record, phase: Record) -> list[str]:
@@ -221,7 +225,7 @@ def use_cells(record: Record, use: Record) -> list[str]:
         f"{sum(calls)}, by {len(calls)} of {len(use['calls'])}",
         beside(use["errors"], ".2g") if "errors" in use else "",
         f"{beside(use['agreeing'], 'd')} of {use['generated']}" if "agreeing" in use else "",
-        beside(use["tokens_per_s"], ".0f") if "tokens_per_s" in use else "",
+        f"{use['tokens_per_s']:.0f}" if "tokens_per_s" in use else "",
     ]
 
 
@@ -240,7 +244,7 @@ def tables(records: list[Record]) -> str:
     for device in dict.fromkeys(record["device"]["name"] for record in records):
         latest = {r["row"]: r for r in records if r["device"]["name"] == device}.values()
         parts += [
-            f"{device}, bfloat16. In brackets, errors, tokens and their rate are the original's.",
+            f"{device}, bfloat16. In brackets, errors and tokens are the original's.",
             table(TIMES, [time_cells(r, phase) for r in latest for phase in r["phases"]]),
             table(USES, [use_cells(r, use) for r in latest for use in r.get("uses", ())]),
             *(f"{r['row']} could not be used: {r['error']}" for r in latest if "error" in r),

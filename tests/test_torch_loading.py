@@ -117,6 +117,21 @@ def test_a_model_too_large_for_memory_is_still_surveyed(tmp_path):
     assert "embedding" in [each.what for each in survey.phases[0].rest]
 
 
+def test_a_model_that_a_static_cache_would_make_wrong_is_not_decoded(tmp_path):
+    config = LLAMA | {"model_type": "gpt_neo", "attention_types": [[["local"], 1]]}
+    with pytest.raises(UsageError, match=r"no decode phase, as its class .* static cache"):
+        TorchAdapter(scenario(tmp_path, config, phases=["decode"]), HOST).survey(tmp_path)
+
+
+def test_experts_in_float32_have_a_reference(tmp_path):
+    source = Source(scenario(tmp_path, LLAMA | {"model_type": "mixtral"}), HOST)
+    model, ids = source.load(), source.tokens(9, HOST)
+    with torch.no_grad():
+        with widened(torch.float32):
+            wide = model(ids).logits
+        torch.testing.assert_close(wide, model(ids).logits.double(), atol=1e-4, rtol=0)
+
+
 def test_the_reference_is_the_model_in_a_wider_type_without_a_wider_copy(tmp_path):
     source = Source(scenario(tmp_path, dtype="bfloat16"), HOST)
     model, ids = source.load(), source.tokens(9, HOST)

@@ -256,9 +256,9 @@ def test_a_call_that_cannot_be_compiled_takes_the_original_path(plain, as_on_a_c
     model, fast, _ = twin_of(*plain)
     x = torch.randn(20, 64)
     with torch.no_grad():
-        with pytest.raises(RuntimeError, match="^mat1 and mat2 shapes cannot be multiplied"):
+        with pytest.raises(RuntimeError, match=r"^mat1 and mat2 shapes cannot be multiplied"):
             fast(x.T)
-        with pytest.warns(UserWarning, match="original path: .*"):
+        with pytest.warns(UserWarning, match="takes the original path"):
             assert all(torch.equal(fast(x), model(x)) for _ in range(3))
     assert len(tries) == 1
 

@@ -120,9 +120,9 @@ class TorchAdapter:
             )
         if not self._scenario.factory:
             bench = Bench(self._source.outline, self._source, torch.device("meta"), self._lengths)
-            with contextlib.suppress(RuntimeError):  # It branches on its data.
+            with contextlib.suppress(Exception):  # It may branch on its data.
                 decodes = not self._objection() and not decoding.objection(bench.model)
-                bench.plainly(PREFILL if decodes else FORWARD, self._lengths.prompt)
+                bench.build(DECODE if decodes else FORWARD, Way()).step()
                 try:
                     memory.require_room(bench.model, self._device)
                 except UsageError as error:

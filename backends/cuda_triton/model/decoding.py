@@ -1,9 +1,11 @@
 """The one loop for language models: a prefill, then steps that need nothing from the host."""
 
 import inspect
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from . import cache
 from .cache import States
@@ -25,6 +27,8 @@ def objection(model: Any) -> str | None:
         return "it keeps other state than keys and values"
     if not {cache_argument(model), "position_ids"} <= _arguments(model):
         return "it takes no cache or no positions"
+    if not model._can_compile_fullgraph:  # Some, such as GPT-Neo, take one and are then wrong.
+        return "its class does not say that it can use a static cache"
     if (attention := model.config.get_text_config()._attn_implementation) not in _MASKING:
         return f"its attention is {attention}: load it with attn_implementation='sdpa'"
     return None
@@ -52,6 +56,12 @@ def _prefill(
     return output.logits[:, -1], cache.states(kept)
 
 
+def _unplanned() -> AbstractContextManager[object]:
+    """cuDNN's attention plans afresh for each length, which takes longer than most prefills."""
+    kinds = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+    return sdpa_kernel(kinds)
+
+
 class Prefill:
     """Gives the last position's logits, and the states. Both last until the next call.
 
@@ -70,7 +80,8 @@ class Prefill:
         if ids.shape != self._usual:
             ids = ids.clone(memory_format=torch.contiguous_format)
             torch._dynamo.maybe_mark_dynamic(ids, 1)
-            return self._general(model, ids, *more)
+            with _unplanned():
+                return self._general(model, ids, *more)
         if self._fixed is None:
             own = ids.new_empty(ids.shape)
             self._fixed = own, self._way.replayed(lambda: exact(model, own, *more), ids.device)
@@ -81,7 +92,8 @@ class Prefill:
         """Prompts of several lengths were not proved, so they take the original path."""
         places = (mask.cumsum(1) - 1).clamp(min=0)
         more = self._more | {"attention_mask": mask, "position_ids": places}
-        return _prefill(self._model, ids, self._name, more)
+        with _unplanned():
+            return _prefill(self._model, ids, self._name, more)
 
     def drop_graphs(self) -> None:
         self._fixed = None

@@ -122,9 +122,8 @@ class _Router:
         elif len(devices) > 1 or not all(each.is_cuda for each in weights):
             self._hindrance = "it is not wholly on one GPU"
         elif weights and self._dtypes and dtype not in self._dtypes:
-            self._hindrance = (
-                f"it is {dtype}, where the run was {' and '.join(sorted(self._dtypes))}"
-            )
+            wanted = " or ".join(sorted(self._dtypes))
+            self._hindrance = f"it is {dtype}: load it in {wanted}, as the run did"
         elif objection := self._objection():
             self._hindrance = objection
         elif devices != {self._device}:

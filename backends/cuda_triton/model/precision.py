@@ -19,6 +19,10 @@ def widened(dtype: torch.dtype) -> Iterator[None]:
         yield
 
 
+def _single(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.float() if tensor.dtype == torch.float64 else tensor
+
+
 class _Widened(TorchFunctionMode):
     """Every float that a call takes or makes is wide, even where the model asks for another."""
 
@@ -34,7 +38,14 @@ class _Widened(TorchFunctionMode):
         if getattr(func, "__name__", "") == "__get__":  # Such as `.shape`, which needs no copy.
             return func(*args)
         args, kwargs = pytree.tree_map(self._widen, (args, kwargs or {}))
-        result = func(*args, **kwargs)
+        try:
+            result = func(*args, **kwargs)
+        except RuntimeError as error:
+            if "Double" not in str(error):
+                raise
+            # A few operations, such as the experts' grouped product, go no wider than float32.
+            args, kwargs = pytree.tree_map_only(torch.Tensor, _single, (args, kwargs))
+            result = func(*args, **kwargs)
         # What `torch.zeros` makes must be wide before anything is written into it.
         return self._widen(result) if isinstance(result, torch.Tensor) else result
 
