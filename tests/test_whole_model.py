@@ -216,8 +216,10 @@ def test_a_few_trials_are_not_all_spent_on_the_first_workload(script, monkeypatc
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("budget", ["auto", 8])
-def test_eight_minutes_reach_all_of_decoding_and_leave_time_to_prove(script, monkeypatch, budget):
+@pytest.mark.parametrize(("budget", "generate"), [("auto", 64), (8, 8)])
+def test_eight_minutes_reach_all_of_decoding_and_leave_time_to_prove(
+    script, monkeypatch, budget, generate
+):
     now = [0.0]
 
     def taking(seconds, owner, name):
@@ -230,19 +232,20 @@ def test_eight_minutes_reach_all_of_decoding_and_leave_time_to_prove(script, mon
         monkeypatch.setattr(owner, name, slow)
 
     monkeypatch.setattr("time.monotonic", lambda: now[0])
-    taking(40, script, "survey")
-    taking(12, script, "adapter")
+    taking(70, script, "survey")
+    taking(15, script, "adapter")
     taking(0.05, script, "sample")
-    script.on_build = lambda name: now.__setitem__(0, now[0] + (75 if name == "tuned" else 30))
+    builds = {"tuned": 75, (): 0}  # With no kernels, the model is the rival's build.
+    script.on_build = lambda key: now.__setitem__(0, now[0] + builds.get(key, 30))
     script.rivals = lambda phase: ["tuned", "compiled"] if phase == "decode" else ["compiled"]
-    for name, seconds in {"baseline": 5, "quick": 0.4, "retime": 0.4, "full": 9}.items():
+    for name, seconds in {"baseline": 10, "quick": 0.4, "retime": 0.4, "full": 12}.items():
         taking(seconds, scripted_judge.Examiner, name)
     ship(monkeypatch, gains=[1 - step / 1e5 for step in range(200)])
-    decode, prefill = ([HEAD.resized({"m": m, "n": n}) for n in range(1, 6)] for m in (1, 30))
+    decode, prefill = ([HEAD.resized({"m": m, "n": n}) for n in range(1, 7)] for m in (1, 30))
     script.sites = {"prefill": prefill, "decode": decode}
-    assert model(f"budget.minutes={budget}") == 0
-    assert min(each["trials"] for each in summary(RUN)["workloads"][:5]) >= 16
-    assert (fates("decode"), summary(RUN)["baseline"]["name"]) == (["kept"] * 5, "tuned")
+    assert model(f"budget.minutes={budget}", f"model.generate={generate}") == 0
+    assert min(each["trials"] for each in summary(RUN)["workloads"][:6]) >= 16
+    assert (fates("decode"), summary(RUN)["baseline"]["name"]) == (["kept"] * 6, "tuned")
     assert now[0] <= 480
 
 

@@ -7,7 +7,7 @@ from autoresearch.settings import Budget
 from autoresearch.store.folder import RunFolder
 
 # What a whole model's search leaves for the proof, which compiles the model several times.
-_PROOF_SHARE, _MOST_PROOF_S = 0.5, 600.0
+_PROOF_SHARE, _MOST_PROOF_S = 0.4, 600.0
 # The most that the survey counts for: it may have had to download the model.
 _SURVEY_SHARE = 0.15
 
@@ -26,8 +26,8 @@ class Meter:
         self.ends_at_plateau = budget.is_default and not with_model
         self._seconds = budget.seconds(workloads, with_model=with_model)
         spent_s = min(spent_s, _SURVEY_SHARE * self._seconds)
-        self._proof_s = 0 if workloads else min(_PROOF_SHARE * self._seconds, _MOST_PROOF_S)
-        self._seconds -= self._proof_s
+        self.proof_s = 0 if workloads else min(_PROOF_SHARE * self._seconds, _MOST_PROOF_S)
+        self._seconds -= self.proof_s
         self._most_trials = budget.trials or math.inf
         self._trials = folder.trials.records
         # The closing verdict of a run is left out, so that opening it again costs no budget.
@@ -46,7 +46,7 @@ class Meter:
 
     @property
     def seconds_for_proof(self) -> float:
-        return self._proof_s + max(0, self.seconds_left)
+        return self.proof_s + max(0, self.seconds_left)
 
     @property
     def trials_left(self) -> float:
