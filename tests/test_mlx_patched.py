@@ -25,6 +25,7 @@ from autoresearch.model.scenario import DECODE, PREFILL, Scenario
 from autoresearch.proof.accuracy import complaint, error_of
 from autoresearch.proof.prove import prove
 from autoresearch.search.progress import Observer
+from autoresearch.trial import Speedup
 
 from .mlx_models import assert_close, configured, logits_of, saved
 from .scripted_model import InProcess
@@ -39,6 +40,7 @@ import mlx_lm
 from mlx.utils import tree_flatten
 from mlx_lm.models.cache import make_prompt_cache
 
+from autoresearch.backends.metal_mlx.model.adapter import MlxAdapter
 from autoresearch.backends.metal_mlx.model.models import MlxModels
 from autoresearch.backends.metal_mlx.model.overlay import Overlay
 
@@ -74,12 +76,14 @@ class Tuned:
         pieces = {w: Piece(w, kernel, self.device, imports) for w, kernel in self.kernels.items()}
         return Kit(self.sites, pieces)
 
-    def prove(self, kernels):
-        findings = SimpleNamespace(measurement=None)
+    def prove(self, kernels, mac=None):
+        alone = SimpleNamespace(speedup=Speedup(1, 0.9, 1.1), baseline_us=1, time_us=1)
+        findings = SimpleNamespace(measurement=alone)
+        backend, device = (mac, mac.describe()) if mac else (self.backend, self.device)
         won = {w: SimpleNamespace(exported=each, findings=findings) for w, each in kernels.items()}
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr("autoresearch.proof.stage.Child", InProcess)
-            return prove(self.backend, self.device, self.scenario, self.survey, won, 60, Observer())
+            return prove(backend, device, self.scenario, self.survey, won, 60, Observer())
 
     def patched(self):
         (model, tokenizer), kit = mlx_lm.load(str(self.folder)), self.kit()
@@ -242,7 +246,7 @@ def test_on_a_mac_a_model_is_profiled_and_timed(llama, mac, tmp_path):
         assert (sum(spans), phase.peak_bytes > 0) == (pytest.approx(phase.time_us), True)
     # The clock moves by the array: each layer's keys and values, and not the prompt before a token.
     assert adapter.sample(EAGER, PREFILL) == pytest.approx(EVAL_S + 4 * mac.call_s)
-    assert adapter.sample(EAGER, DECODE) == pytest.approx(3 / 2 * (EVAL_S + mac.call_s))
+    assert adapter.sample(EAGER, DECODE) == pytest.approx(EVAL_S + mac.call_s)
     assert (adapter.rivals(PREFILL), adapter.rivals(DECODE)) == (["mx.compile"], [])
     assert adapter.sample("mx.compile", PREFILL) == pytest.approx(adapter.sample(EAGER, PREFILL))
 
@@ -254,6 +258,25 @@ def test_on_a_mac_a_model_is_profiled_and_timed(llama, mac, tmp_path):
     )
     assert (len(true.arrays[0]), len(found.calls)) == (9, len(llama.sites[PREFILL]))
     assert not complaint(error_of(found.arrays, true.arrays), error_of(own.arrays, true.arrays))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("gain", "fate"), [(4, Fate.KEPT), (1 / 4, Fate.NO_GAIN)])
+def test_on_a_mac_the_models_time_decides(quantised, mac, monkeypatch, gain, fate):
+    def sample(adapter, entrant, phase):
+        mx.eval.__self__.array_s = slow.call_s  # A launch changes it for good.
+        return usual(adapter, entrant, phase)
+
+    slow, usual = SimulatedMac(call_s=100, gain=gain), MlxAdapter.sample
+    monkeypatch.setattr(MlxAdapter, "sample", sample)
+    chosen = {sites[0]: quantised.kernels[sites[0]] for sites in quantised.sites.values()}
+    proof = quantised.prove(chosen, slow)
+    assert [phase.placements[0].fate for phase in proof.phases] == [fate] * 2
+    assert [{peer.name for peer in phase.rivals} for phase in proof.phases] == [
+        {EAGER, "mx.compile"},
+        {EAGER},
+    ]
+    assert proof.verdict == ("faster" if gain > 1 else "tie")
 
 
 def test_on_a_mac_too_little_memory_is_one_line(llama, mac, monkeypatch):

@@ -15,7 +15,7 @@ from autoresearch.model.scenario import DECODE, FORWARD, PREFILL, Input, Scenari
 from . import pretrained
 from .layers import FEW_ROWS
 from .modules import Module, dtype_name, dtype_of, is_float, weight_bytes
-from .steps import Arguments, Decode, Forward, Prefill, Steps
+from .steps import UNTIMED_TOKENS, Arguments, Decode, Forward, Prefill, Steps
 
 _SEED = 0
 _EMULATED_BYTES = 1 << 28
@@ -98,7 +98,7 @@ def _fitted(scenario: Scenario, model: Module) -> Scenario:
     """With no more tokens than the model has positions for."""
     settings = getattr(model, "args", None)
     most = getattr(settings, "n_positions", 0) or getattr(settings, "max_position_embeddings", 0)
-    return scenario.within(most) if most else scenario
+    return scenario.within(most - UNTIMED_TOKENS) if most else scenario
 
 
 def _affordable(scenario: Scenario, model: Module) -> Scenario:

@@ -53,7 +53,7 @@ class MlxModels:
         if decodes(original) and not hasattr(original, "generate"):
             type(twin).generate = _generate
         for caution in self._cautions(original, kit):
-            warnings.warn(caution, stacklevel=3)
+            warnings.warn(caution, stacklevel=4)
         return twin
 
     def _cautions(self, model: Module, kit: Kit) -> list[str]:

@@ -23,6 +23,8 @@ _CHUNK = 2048
 """mlx-lm's `prefill_step_size`."""
 _MOST_ROWS = 64
 _TIMED_TOKENS = 16
+UNTIMED_TOKENS = 2
+"""Before and after those, to keep the GPU busy."""
 
 
 class Steps(Protocol):
@@ -165,15 +167,15 @@ class Decode(_Language):
 
     def seconds(self, call: Run, clock: Clock) -> float:
         cache, count = copy.deepcopy(self._filled), min(self._scenario.generate, _TIMED_TOKENS)
-        token = _next(call, self._text[:, -1:], cache)
-        mx.eval(token)
-        start = clock()
-        for _ in range(count):  # Each token's graph is built while the GPU makes the one before.
+        token, ends = _next(call, self._text[:, -1:], cache), []
+        mx.async_eval(token)
+        for _ in range(count + 1):  # Each token's graph is built while the GPU makes the last.
             earlier, token = token, _next(call, token, cache)
             mx.async_eval(token)
             mx.eval(earlier)
+            ends.append(clock())
         mx.eval(token)
-        return (clock() - start) / count
+        return (ends[-1] - ends[0]) / count
 
     def compiled(self, model: Module) -> Run:
         raise ValueError("mx.compile cannot hold a step of decoding")

@@ -32,13 +32,14 @@ from .witness import Witness, operations_behind
 # Estimates are only to rank by. These are about an M1's.
 _NOMINAL, _LAUNCH_S = Ceilings(bytes_per_s=68e9, flops_per_s=2.6e12), 5e-6
 _TIMED_CALLS, _ATTEMPTS = 16, 5
+_TIMED_BYTES = 1 << 28
+"""Of one workload's operands: more than any cache holds. The rest are not kept."""
 
 
 @dataclass(frozen=True)
 class _Call:
     workload: Task
     name: str
-    inputs: Sequence[Any]
     witness: Witness
 
 
@@ -47,6 +48,7 @@ class Surveyor:
         self, baseline: Callable[[Task], Run], gpu: Gpu, model: Module, found: Sequence[Found]
     ) -> None:
         self._baseline, self._gpu, self._model, self._found = baseline, gpu, model, found
+        self._inputs: dict[Task, list[Sequence[Any]]] = {}
         self._events: list[dict[str, object]] = []
 
     def phase(self, name: str, steps: Steps) -> Phase:
@@ -59,7 +61,7 @@ class Surveyor:
         peak = mx.get_peak_memory()
         calls, rest = self._record(name, steps)
         timer = Timer(self._gpu.clock, self._gpu.memory_bytes)
-        alone = {each: self._seconds(timer, alike) for each, alike in _grouped(calls).items()}
+        alone = {each: self._seconds(timer, each) for each in _grouped(calls)}
         # In the model some calls overlap, so their own times may add up to more than the step's.
         total = sum(alone[call.workload] for call in calls)
         each = {workload: seconds * min(1, whole / total) for workload, seconds in alone.items()}
@@ -81,7 +83,10 @@ class Surveyor:
         tally = Tally()
 
         def play(workload: Task, name: str, *inputs: Any) -> Any:
-            calls.append(_Call(workload, name, inputs, Witness()))
+            calls.append(_Call(workload, name, Witness()))
+            kept = self._inputs.setdefault(workload, [])
+            if len(kept) < min(_TIMED_CALLS, _TIMED_BYTES / workload.bytes):
+                kept.append(inputs)
             with tally.paused():
                 return calls[-1].witness.on(self._baseline(workload)(*inputs))
 
@@ -93,6 +98,7 @@ class Surveyor:
             steps.rehearse(twin)
             step = steps.step(twin, lazy=self._gpu.clock is None)
             calls.clear()
+            self._inputs.clear()
             with tally.watching():
                 results = step()
         pending = operations_behind(results)
@@ -105,9 +111,9 @@ class Surveyor:
         rest.sort(key=lambda each: -each.time_us)
         return [call for call in calls if call.witness.is_needed(pending)], rest
 
-    def _seconds(self, timer: Timer, calls: list[_Call]) -> float:
+    def _seconds(self, timer: Timer, workload: Task) -> float:
         """Of one call. Each has its own layer's weights and waits for the last, as in the model."""
-        run, inputs = self._baseline(calls[0].workload), [c.inputs for c in calls[:_TIMED_CALLS]]
+        run, inputs = self._baseline(workload), self._inputs.pop(workload)
         mx.eval(arrays_in(inputs))
 
         def chain(function: Run) -> list[mx.array]:

@@ -22,6 +22,7 @@ _METHODS = [
     *(f"__{name}__" for name in "neg lt le gt ge getitem setitem".split()),
     *(name for name in vars(mx.array) if not name.startswith("_")),
 ]
+_WORDS = {"getitem": "lookups", "setitem": "writes into arrays"}
 _GATHERS = ("getitem", "take", "take_along_axis")
 _PRODUCTS = ("matmul", "addmm", "quantized_matmul", "gather_mm", "gather_qmm")
 
@@ -70,10 +71,11 @@ class Tally:
             if self._is_paused or not given or _is_view(name, given, result):
                 return result
             if name == "setitem":
-                self.noted.append(Noted("writes into arrays", 2 * given[-1].nbytes, 0, None))
+                self.noted.append(Noted(_WORDS[name], 2 * given[-1].nbytes, 0, None))
             elif isinstance(result, mx.array):
                 witness = None if result is given[0] else Witness()  # None if it works in place.
-                self.noted.append(Noted(prefix + name, *_cost(name, given, result), witness))
+                what = _WORDS.get(name, prefix + name)
+                self.noted.append(Noted(what, *_cost(name, given, result), witness))
                 return witness.on(result) if witness else result
             return result
 
