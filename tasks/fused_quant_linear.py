@@ -94,7 +94,8 @@ class FusedQuantLinear(NormedProducts):
         return super().nudged(name, element)
 
     def reference(self, xp: Any, *inputs: Any) -> tuple[Expected, ...]:
-        dense, step, pieces = self._dense(), max(1, CHUNK_ELEMENTS // self.k), []
+        dense, step = self._dense(), max(1, CHUNK_ELEMENTS // self.k)
+        pieces: list[Expected] = []
         for start in range(0, self.n, step):
             named = {
                 each.name: _columns(each, value, slice(start, start + step))

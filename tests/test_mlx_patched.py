@@ -171,6 +171,18 @@ def test_mlx_lm_generates_with_the_twin(request, name):
     assert (twin.original is model, isinstance(twin, type(model))) == (True, True)
 
 
+@pytest.mark.slow
+def test_mlx_lm_generates_a_batch_with_the_twin(quantised):
+    model, twin, tokenizer, kit = quantised.patched()
+    prompts = [tokenizer.encode(PROMPT)[:length] for length in (14, 9, 3)]
+    found, wanted = (
+        mlx_lm.batch_generate(each, tokenizer, prompts, max_tokens=3) for each in (twin, model)
+    )
+    assert found.texts == wanted.texts
+    products = (each for each in quantised.sites[DECODE] if each.name == "fused_quant_linear")
+    assert all(kit.pieces[each].calls for each in products)
+
+
 def test_what_was_not_verified_takes_the_original_path(llama):
     model, twin, _, kit = llama.patched()
 

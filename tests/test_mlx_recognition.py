@@ -115,7 +115,7 @@ def test_the_plan_has_the_models_own_sizes_and_reads_no_weight(tmp_path):
     assert prefill[f"quant_matmul m=600 n=4194304 k=16384 {stored}"] == 2
     assert not survey.measured
     assert {"mx.fast.rope", "writes into arrays"} <= {each.what for each in survey.phases[1].rest}
-    assert "too large to run here: its weights take 258 GB" in survey.warnings[-1]
+    assert "too large to run here: its weights take 258 GB" in survey.too_large
 
 
 @pytest.mark.parametrize("bits", [None, 4])

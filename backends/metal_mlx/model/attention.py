@@ -9,15 +9,13 @@ import math
 import sys
 from dataclasses import dataclass
 from types import FunctionType
-from typing import Any
+from typing import Any, TypeGuard
 
 import mlx.core as mx
 
 from autoresearch.dtypes import DTYPES
-from autoresearch.tasks.attention import Attention
-from autoresearch.tasks.decode_attention import DecodeAttention
 
-from .choice import Choice, Run, remembered
+from .choice import Choice, Run, remembered, workload_of
 from .marks import marked, note_of
 from .modules import Module, dtype_name
 from .overlay import Overlay
@@ -33,7 +31,8 @@ class _Fetched:
 
 def method_of(name: str, module: Module, choice: Choice) -> Run | None:
     """None if the module's `__call__` does not attend."""
-    if not _attends(original := type(module).__call__):
+    original: object = type(module).__call__
+    if not _attends(original):
         return None
     attend = _Attend(name, choice)
     call = _given(Overlay(mx, fast=Overlay(mx.fast, **{_NAME: attend})), original, depth=2)
@@ -104,10 +103,12 @@ class _Attend:
         sizes = {"batch": batch, "heads": heads, "kv_heads": kv_heads, "head_dim": head_dim}
         sizes |= {"seq": seq, "dtype": dtype_name(dtype)}
         if causal is None and queries == 1:
-            return self._choice.find(DecodeAttention(**sizes), phase, self._name)
-        if causal is not None and queries == seq > 1:
-            return self._choice.find(Attention(**sizes, causal=causal), phase, self._name)
-        return None
+            workload = workload_of("decode_attention", **sizes)
+        elif causal is not None and queries == seq > 1:
+            workload = workload_of("attention", **sizes, causal=causal)
+        else:
+            return None
+        return self._choice.find(workload, phase, self._name)
 
 
 @functools.lru_cache(1)
@@ -116,7 +117,7 @@ def _lengths(batch: int, tokens: int) -> mx.array:
     return mx.array([tokens] * batch, mx.int32)
 
 
-def _attends(function: object) -> bool:
+def _attends(function: object) -> TypeGuard[FunctionType]:
     if type(function) is not FunctionType or _NAME not in function.__code__.co_names:
         return False
     # What it wrote to its globals would go to ours.

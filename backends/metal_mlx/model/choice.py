@@ -5,7 +5,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
-from autoresearch.task import Task
+from autoresearch import shipped
+from autoresearch.task import Option, Task
 
 Run: TypeAlias = Callable[..., Any]
 Find: TypeAlias = Callable[[Task, str, str], Run | None]
@@ -22,3 +23,8 @@ class Choice:
     find: Find
     phase: str | None = None
     """None while every call is the original's."""
+
+
+@functools.lru_cache(1024)
+def workload_of(task: str, **values: Option) -> Task:
+    return shipped.workload(task, values)

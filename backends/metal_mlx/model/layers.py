@@ -14,17 +14,9 @@ from typing import Any, TypeAlias
 
 import mlx.core as mx
 
-from autoresearch.task import Task
-from autoresearch.tasks.fused_linear import FusedLinear
-from autoresearch.tasks.fused_qkv import FusedQkv
-from autoresearch.tasks.fused_quant_linear import FusedQuantLinear
-from autoresearch.tasks.gemm import Gemm
-from autoresearch.tasks.layernorm import LayerNorm
-from autoresearch.tasks.quant_matmul import QuantMatmul
-from autoresearch.tasks.rmsnorm import RmsNorm
-from autoresearch.tasks.swiglu_mlp import SwiGluMlp
+from autoresearch.task import Option
 
-from .choice import Choice, Run, remembered
+from .choice import Choice, Run, remembered, workload_of
 from .marks import Marked, Product, marked
 from .modules import Module, Path, child, descendants, dtype_name
 from .recognition import Found, Linear, Mlp, Norm
@@ -32,7 +24,8 @@ from .recognition import Found, Linear, Mlp, Norm
 FEW_ROWS = 8
 
 Shape: TypeAlias = tuple[int, ...]
-Offer: TypeAlias = Callable[[Task], Run | None]
+Offer: TypeAlias = Callable[..., Run | None]
+"""The kernel for a task's name with its sizes and options."""
 
 
 @dataclass(slots=True)
@@ -64,10 +57,10 @@ def method_of(found: Found, module: Module, choice: Choice) -> Run:
         if shape[-1:] != (operation.k,) or dtype != operation.dtype or 0 in shape:
             return None
 
-        def offer(workload: Task) -> Run | None:
+        def offer(task: str, **values: Option) -> Run | None:
             # The three products before attention have one owner.
-            name = found.name.rpartition(".")[0] if type(workload) is FusedQkv else found.name
-            return choice.find(workload, phase, name)
+            name = found.name.rpartition(".")[0] if task == "fused_qkv" else found.name
+            return choice.find(workload_of(task, **values), phase, name)
 
         return planner(_Site(operation, classes, original, shape, norm, offer))
 
@@ -103,16 +96,16 @@ class _Site:
         return {"m": self.rows, "n": linear.n, "k": linear.k, "dtype": dtype_name(linear.dtype)}
 
     def fused(self, linear: Linear, **parts: Any) -> Run | None:
-        task = FusedQuantLinear if linear.bits else FusedLinear
+        task = "fused_quant_linear" if linear.bits else "fused_linear"
         options = linear.storage | parts | {"norm": self.norm, "bias": bool(linear.biases)}
-        return self.offer(task(**self.sizes(linear), **options))
+        return self.offer(task, **self.sizes(linear), **options)
 
 
 def _plan_norm(site: _Site) -> Plan | None:
     norm: Norm = site.operation
     original, shape, flat = site.original, site.shape, (site.rows, norm.k)
-    task = LayerNorm if norm.kind == "layer" else RmsNorm
-    run = site.offer(task(rows=site.rows, cols=norm.k, dtype=dtype_name(norm.dtype)))
+    task = "layernorm" if norm.kind == "layer" else "rmsnorm"
+    run = site.offer(task, rows=site.rows, cols=norm.k, dtype=dtype_name(norm.dtype))
     readers: list[tuple[Linear, Module]] = []
 
     def alone(module: Module, x: mx.array, _: object) -> Any:
@@ -168,7 +161,7 @@ def _plan_three(site: _Site) -> Callable[[_Normed], dict[int, mx.array] | None]:
             return None
         sizes = site.sizes(q)
         sizes |= {"n_q": sizes.pop("n"), "n_kv": k.n}
-        return site.offer(FusedQkv(**sizes, norm=site.norm, bias=bool(q.biases)))
+        return site.offer("fused_qkv", **sizes, norm=site.norm, bias=bool(q.biases))
 
     def together(note: _Normed) -> dict[int, mx.array] | None:
         (first, queries), (k, keys), (v, values) = note.expected
@@ -184,10 +177,10 @@ def _plan_product(site: _Site) -> Plan | None:
     linear: Linear = site.operation
     flat, shape, sizes = (site.rows, linear.k), (*site.shape[:-1], linear.n), site.sizes(linear)
     if linear.bits:
-        run = site.offer(QuantMatmul(**sizes, **linear.storage, strict=True))
+        run = site.offer("quant_matmul", **sizes, **linear.storage, strict=True)
         taken, added = linear.weights, linear.biases
     else:
-        run = site.offer(Gemm(**sizes, layout="linear", bias=bool(linear.biases)))
+        run = site.offer("gemm", **sizes, layout="linear", bias=bool(linear.biases))
         taken, added = linear.weights + linear.biases, ()
     if not run:
         return None
@@ -208,7 +201,7 @@ def _plan_mlp(site: _Site) -> Plan | None:
         run = site.fused(first, activation=mlp.activation, gate=bool(up))
     elif is_plain and up and mlp.activation == "silu" and down.n == first.k:
         dtype = dtype_name(first.dtype)
-        run = site.offer(SwiGluMlp(m=site.rows, dim=first.k, hidden=first.n, dtype=dtype))
+        run = site.offer("swiglu_mlp", m=site.rows, dim=first.k, hidden=first.n, dtype=dtype)
     else:
         return None
     if not run:
@@ -221,10 +214,10 @@ def _plan_mlp(site: _Site) -> Plan | None:
         # Since it was recognised, a layer may have been quantised, or given an adapter.
         try:
             parts = [child(module, path) for path in paths]
-        except LookupError:
+        except (LookupError, TypeError):
             return original(module, x)
         for part, kind in zip(parts, classes):  # noqa: B905
-            if type(part) is not kind or part._training:
+            if getattr(part, "_training", True) or type(part) is not kind:
                 return original(module, x)
         layers = list(zip(linears, parts))  # noqa: B905
         if not is_few:

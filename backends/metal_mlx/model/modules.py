@@ -20,6 +20,7 @@ def copy_of(module: Module, copies: dict[int, Module]) -> Module:
     """
 
     def walk(value: Any) -> Any:
+        twin: Any
         if id(value) in copies:
             return copies[id(value)]
         if isinstance(value, nn.Module):

@@ -55,9 +55,10 @@ def load(scenario: Scenario) -> Module:
 def _folder(source: str, files: list[str]) -> Path:
     if Path(source).is_dir():
         return Path(source)
-    from huggingface_hub import snapshot_download, utils
+    from huggingface_hub import snapshot_download
+    from huggingface_hub.utils.tqdm import disable_progress_bars
 
-    utils.disable_progress_bars()
+    disable_progress_bars()
     try:
         return Path(snapshot_download(source, allow_patterns=files))
     except Exception as error:

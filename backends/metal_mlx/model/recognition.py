@@ -193,7 +193,8 @@ def _product(linear: Linear, at_once: bool, module: Module, x: mx.array) -> mx.a
     if at_once:
         return mx.addmm(biases[0], x, weights[0].T)
     if linear.bits:
-        y = mx.quantized_matmul(x, *weights, group_size=linear.group_size, bits=linear.bits)
+        w, scales, offsets = weights
+        y = mx.quantized_matmul(x, w, scales, offsets, True, linear.group_size, linear.bits)
     else:
         y = x @ weights[0].T
     return y + biases[0] if biases else y

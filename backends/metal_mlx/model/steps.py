@@ -30,8 +30,11 @@ UNTIMED_TOKENS = 2
 class Steps(Protocol):
     """`call` is the model, or an entrant that is called as it is."""
 
-    tokens: int
-    compiles: bool
+    @property
+    def tokens(self) -> int: ...
+
+    @property
+    def compiles(self) -> bool: ...
 
     def rehearse(self, twin: Run) -> None:
         """A twin learns from its first call on few rows what it can launch together."""
