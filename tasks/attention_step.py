@@ -83,8 +83,8 @@ class AttentionStep(DecodeAttention):
         # Timed inputs are these rotated, which would bring so large a value into view.
         stale = 3 if values.distribution == "normal" else 30000
         v_cache = xp.where(junk, xp.full_like(v[:1, :1], stale), v_cache)
-        usual = 1 / math.sqrt(self.head_dim)
-        scale = values.scalar(usual, usual / 2, usual * 1.25)
+        # Only normal values show a wrong scale in bfloat16, so theirs is not the usual one.
+        scale = values.scalar(1.25, 0.5, 1) / math.sqrt(self.head_dim)
         return q, k, v, k_cache, v_cache, position, mask, scale, *self._treatment(values)
 
     def nudged(self, name: str, element: int | float) -> int | float:

@@ -134,7 +134,7 @@ WRONG = [
     ),
     ("attention_step", CACHE, "reads before it writes", "peaked"),
     ("attention_step", {"rope": "interleaved"}, "other pairing", "normal"),
-    ("attention_step", {}, "usual scale", "negative"),
+    ("attention_step", {}, "usual scale", "normal"),
     ("attention_step", {}, "no max", "full, large"),
     ("attention_step", {"norm": "rms"}, "one norm weight", "normal"),
     ("attention_step", {"norm": "rms"}, "no eps", "small"),
