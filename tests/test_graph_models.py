@@ -8,6 +8,7 @@ torch = pytest.importorskip("torch")
 transformers = pytest.importorskip("transformers")
 
 from autoresearch.backends.cuda_triton.model import cache, masks  # noqa: E402
+from autoresearch.backends.cuda_triton.model.decoding import cache_argument  # noqa: E402
 from autoresearch.backends.cuda_triton.model.patterns import nodes  # noqa: E402
 
 from .graph_rig import Everything, rewritten  # noqa: E402
@@ -26,73 +27,74 @@ SMALL = {
 }
 GROUPED = {"num_key_value_heads": 2}
 GEMMA = {"num_key_value_heads": 1, "head_dim": 32, "query_pre_attn_scalar": 48, "sliding_window": 4}
+LLAMA3_ROPE = {
+    "rope_type": "llama3",
+    "rope_theta": 5e5,
+    "factor": 32.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 16,
+}
 OWN = {
-    "llama": GROUPED,
+    "llama": GROUPED | {"rope_parameters": LLAMA3_ROPE, "tie_word_embeddings": True},
     "qwen2": GROUPED,
     "qwen3": GROUPED | {"head_dim": 32},
     "mistral": GROUPED | {"sliding_window": 4},
+    "mixtral": GROUPED | {"num_local_experts": 4},
+    "cohere": GROUPED,
+    "gemma": GROUPED | {"head_dim": 32},
     "gemma2": GEMMA | {"attn_implementation": "eager"},  # For its cap on the scores.
     "gemma3_text": GEMMA,
 }
 
-SWIGLU = ["fused_linear residual", "fused_linear rms silu gate", "fused_linear residual"]
-GEGLU = ["fused_linear", "fused_linear rms_offset gelu_tanh gate", "fused_linear"]
+QKV, STEP, RESIDUAL = "fused_qkv rms", "attention_step", "fused_linear residual"
+SWIGLU = [RESIDUAL, "fused_linear rms silu gate", RESIDUAL, "fused_linear rms"]
+GEGLU = "fused_linear rms_offset gelu_tanh gate"
+POST_NORMED = ["fused_linear", GEGLU, "fused_linear", "fused_linear rms_offset"]
 STEPS = {
-    "llama": ["fused_qkv rms", "attention_step", *SWIGLU, "fused_linear rms"],
-    "qwen3": ["fused_qkv rms", "attention_step rms", *SWIGLU, "fused_linear rms"],
+    "llama": [QKV, STEP, *SWIGLU],
     "gpt2": [
         "fused_linear layer bias plain",
-        "attention_step none",
+        f"{STEP} none",
         "fused_linear bias residual plain",
         "fused_linear layer bias gelu_tanh plain",
         "fused_linear bias residual plain",
         "fused_linear layer",
     ],
-    "gemma3_text": [
-        "fused_qkv rms_offset",
-        "attention_step rms_offset",
-        *GEGLU,
-        "fused_linear rms_offset",
+    "gemma3_text": [f"{QKV}_offset", f"{STEP} rms_offset", *POST_NORMED],
+    "qwen3": [QKV, f"{STEP} rms", *SWIGLU],
+    "phi3": ["fused_linear rms", STEP, *SWIGLU],
+    "qwen2": [f"{QKV} bias", STEP, *SWIGLU],
+    "mistral": [QKV, STEP, *SWIGLU],
+    "mixtral": [QKV, STEP, RESIDUAL, "fused_linear", "fused_linear rms"],
+    "gemma": [f"{QKV}_offset", STEP, RESIDUAL, GEGLU, RESIDUAL, "fused_linear rms_offset"],
+    "gemma2": [f"{QKV}_offset", *POST_NORMED],
+    "cohere": [
+        *["fused_qkv", f"{STEP} interleaved", "fused_linear silu gate"],
+        *[RESIDUAL, RESIDUAL, "fused_linear"],
     ],
-    "phi3": ["fused_linear rms", "attention_step", *SWIGLU, "fused_linear rms"],
-    "qwen2": ["fused_qkv rms bias", "attention_step", *SWIGLU, "fused_linear rms"],
-    "mistral": ["fused_qkv rms", "attention_step", *SWIGLU, "fused_linear rms"],
-    "gemma2": ["fused_qkv rms_offset", "softmax", *GEGLU, "fused_linear rms_offset"],
     "gpt_neox": [
-        "fused_linear layer bias",
-        "attention_step none",
-        "fused_linear bias",
-        "fused_linear layer bias gelu",
-        "fused_linear bias residual",
-        "fused_linear layer",
+        *["fused_linear layer bias", f"{STEP} none", "fused_linear bias"],
+        *["fused_linear layer bias gelu", "fused_linear bias residual", "fused_linear layer"],
+    ],
+    "phi": [
+        *["fused_qkv bias", f"{STEP} none", "fused_linear bias gelu_tanh"],
+        *["fused_linear bias", "fused_linear bias residual", "fused_linear layer bias"],
     ],
 }
 
 LINEAR, BIASED = "gemm linear", "gemm linear bias"
-LLAMA = ["rmsnorm", *[LINEAR] * 3, "attention", LINEAR, "add_rmsnorm", "swiglu_mlp", "add_rmsnorm"]
-ENCODER = [*[BIASED] * 3, "attention False", BIASED, "layernorm", BIASED, BIASED, "layernorm"]
+MLP = ["add_rmsnorm", "swiglu_mlp", "add_rmsnorm"]
 PROMPTS = {
-    "llama": LLAMA,
-    "bert": ["layernorm", *ENCODER, "fused_linear bias"],
-    "gpt2": [
-        *["layernorm", "gemm bias", "attention", "gemm bias"],
-        *["layernorm", "gemm bias", "gemm bias", "layernorm"],
-    ],
-    "phi3": LLAMA[:1] + LLAMA[3:],
-    "qwen2": [LLAMA[0], *[BIASED] * 3, *LLAMA[4:]],
-    "qwen3": ["rmsnorm", LINEAR, "rmsnorm", LINEAR, "rmsnorm", *LLAMA[3:]],
-    "mistral": [each for each in LLAMA if each != "attention"],  # Its window needs a mask.
+    "bert": [*[BIASED] * 6, "fused_linear bias"],
+    "llama": [*[LINEAR] * 4, *MLP],
+    "gpt2": ["gemm bias"] * 4,
+    "phi3": [LINEAR, "attention", LINEAR, *MLP],  # Joining its heads' parts makes them contiguous.
+    "qwen2": [*[BIASED] * 3, LINEAR, *MLP],
+    "qwen3": [*[LINEAR] * 4, *MLP],
+    "mistral": [*[LINEAR] * 4, *MLP],
     "gemma3_text": [LINEAR] * 7,
-    "gpt_neox": [
-        "layernorm",
-        BIASED,
-        "attention",
-        BIASED,
-        "layernorm",
-        BIASED,
-        BIASED,
-        "layernorm",
-    ],
+    "gpt_neox": [BIASED, "attention", *[BIASED] * 3],
 }
 
 
@@ -114,7 +116,8 @@ def build(kind, auto=transformers.AutoModelForCausalLM, dtype=torch.float32, **c
 def decoding(model, batch):
     """A step, and its arguments: the tokens, their position, and the caches."""
     position, tokens = torch.tensor([6]), torch.randint(3, 96, (batch, 7))
-    prompt = model(tokens[:, :6], past_key_values=cache.collecting()).past_key_values
+    name, prompt = cache_argument(model), cache.collecting()
+    model(tokens[:, :6], **{name: prompt})
     held = cache.static(cache.states(prompt), 24, position)
     for layer, states in zip(cache.states(held), cache.states(prompt), strict=True):
         for whole, start in zip(layer, states, strict=True):
@@ -123,24 +126,36 @@ def decoding(model, batch):
     def step(tokens, position, states):
         for layer, (keys, values) in zip(held.layers, states, strict=True):
             layer.keys, layer.values, layer.position = keys, values, position
-        return model(tokens, position_ids=position[None], past_key_values=held).logits
+        return model(tokens, position_ids=position[None], **{name: held}).logits
 
     return step, tokens[:, 6:], position, cache.states(held)
 
 
-@pytest.mark.parametrize("kind", cases(STEPS, 4))
+@pytest.mark.parametrize("kind", cases(STEPS, 3))
 def test_a_decode_step_is_fused(kind):
     backend = rewritten(*decoding(build(kind), batch=2))
-    assert backend.found == STEPS[kind]
+    assert backend.served == STEPS[kind]
     assert backend.calls == len(STEPS[kind])
 
 
-@pytest.mark.parametrize("kind", cases(PROMPTS, 2))
+@pytest.mark.parametrize("kind", cases(PROMPTS, 1))
 def test_a_prompt_takes_the_unfused_tasks(kind):
     model = build(kind, transformers.AutoModel)
     with masks.only_where_needed():
         backend = rewritten(lambda ids: model(ids)[0], torch.randint(3, 96, (2, 20)))
-    assert backend.found == PROMPTS[kind]
+    assert backend.served == PROMPTS[kind]
+    assert backend.calls == len(PROMPTS[kind])
+
+
+@pytest.mark.slow
+def test_an_encoder_with_a_decoder():
+    model, ids = (
+        build("t5", transformers.AutoModel, d_ff=96, d_kv=16),
+        torch.randint(3, 96, (2, 20)),
+    )
+    backend = rewritten(lambda ids: model(ids, None, ids[:, :5], use_cache=False)[0], ids)
+    assert {LINEAR, "add_rmsnorm", QKV, "fused_linear rms relu"} <= set(backend.served)
+    assert not any("attention" in each for each in backend.found)  # Its scores have a bias.
 
 
 @pytest.mark.slow
@@ -178,13 +193,14 @@ def test_a_model_on_the_meta_device_has_the_same_sites_at_its_real_sizes():
     assert backend.workloads[-1].sizes == {"m": 1, "n": 128256, "k": 2048}
 
 
+@pytest.mark.slow
 def test_transformers_own_static_cache_is_recognised():
     model, tokens = build("llama"), torch.randint(3, 96, (1, 7))
-    held = transformers.StaticCache(model.config, max_cache_len=24)
-    model(tokens[:, :5], past_key_values=held)
+    held = {cache_argument(model): transformers.StaticCache(model.config, max_cache_len=24)}
+    model(tokens[:, :5], **held)
     torch._dynamo.reset()
     compiled = torch.compile(model, backend=(backend := Everything()), fullgraph=True)
-    found = [compiled(tokens[:, at : at + 1], past_key_values=held).logits for at in (5, 6)]
+    found = [compiled(tokens[:, at : at + 1], **held).logits for at in (5, 6)]
     torch.testing.assert_close(torch.cat(found, 1), model(tokens).logits[:, 5:])
     assert backend.found == STEPS["llama"]
 
@@ -203,21 +219,38 @@ def test_one_graph_serves_every_length_and_falls_back_outside_a_range(kind):
             torch.testing.assert_close(compiled(ids), model(ids)[0], atol=1e-4, rtol=1e-4)
         calls.append(backend.calls - sum(calls))
     assert len(backend.graphs) == 1
-    assert backend.found == PROMPTS[kind]
-    served = sum(not site.left for site in backend.sites)
+    assert [each for each in backend.served if each != "attention"] == PROMPTS[kind]
+    served = len(backend.served)
     assert calls == [served, served, 0, served]
+
+
+def launches(function, *inputs, **keywords):
+    """Those in Inductor's code, which must give the right results, and that code."""
+    from torch._inductor.utils import run_and_get_code
+
+    with torch._inductor.config.patch({"cpp.vec_isa_ok": False}):  # Probing for them takes long.
+        _, (code,) = run_and_get_code(rewritten, function, *inputs, inductor=True, **keywords)
+    body = re.sub(r"#.*|assert_.*", "", code[code.index("def call(") :])
+    return re.findall(r"(torch\.ops\.\w+|cpp_fused|extern_kernels)[\w.]*\(", body), body
 
 
 @pytest.mark.slow
 def test_inductor_adds_no_launch_to_a_layer_and_copies_no_cache():
-    from torch._inductor.utils import run_and_get_code
-
-    arguments = decoding(build("llama", num_hidden_layers=3), batch=2)
-    _, (code,) = run_and_get_code(rewritten, *arguments, inductor=True)
-    body = code[code.index("def call(") :]
-    launches = re.findall(r"(torch\.ops\.\w+|cpp_fused|extern_kernels)[\w.]*\(", body)
-    ours = [place for place, launch in enumerate(launches) if launch == "torch.ops.autoresearch"]
+    made, body = launches(*decoding(build("llama", num_hidden_layers=3), batch=2))
+    ours = [place for place, launch in enumerate(made) if launch == "torch.ops.autoresearch"]
     assert len(ours) == 3 * 5 + 1
-    assert ours[-1] == len(launches) - 1
+    assert ours[-1] == len(made) - 1
     assert ours[1:] == list(range(ours[1], ours[-1] + 1))  # The mask is made for the first step.
     assert "(2, 2, 24, 16)" not in "".join(re.findall(r"empty_strided.*", body))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("task", "calls", "saved"), [("gemm", 8, 0), ("swiglu_mlp", 2, 2 * 3)])
+def test_one_tasks_kernels_cost_a_prompt_no_launch(task, calls, saved):
+    model = build("llama", transformers.AutoModel, num_hidden_layers=2)
+    arguments = lambda ids: model(ids)[0], torch.randint(3, 96, (1, 20))
+    with masks.only_where_needed():
+        plain, _ = launches(*arguments, keep=lambda workload: False)
+        made, _ = launches(*arguments, keep=lambda workload: workload.name == task)
+    assert made.count("torch.ops.autoresearch") == calls
+    assert len(made) <= len(plain) - saved

@@ -261,6 +261,7 @@ STEPS = {
 
 
 @table(STEPS)
+@pytest.mark.usefixtures("_too_large_to_confirm")
 def test_a_step_of_attention(code, wanted):
     new = [torch.randn(2, heads, 1, WIDTH) for heads in (4, 2, 2)]
     mask = (torch.arange(6) > torch.tensor([[0], [2]]))[:, None, None]

@@ -2,7 +2,6 @@
 
 import functools
 import operator
-from collections import Counter
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -11,7 +10,7 @@ from torch.fx import Graph, GraphModule, Node
 from torch.fx.node import map_arg
 
 from autoresearch.backend import Run
-from autoresearch.model.kit import Kit, Piece
+from autoresearch.model.kit import Kit
 from autoresearch.task import Task
 
 from .operations import CHOOSER, framework, operation
@@ -33,8 +32,6 @@ class Rewriter:
         inductor: bool = True,
         options: Mapping[str, Any] | None = None,
     ) -> None:
-        self.placed: Counter[str] = Counter()
-        """How many sites each piece was given, by its label."""
         self._kit, self._phase = kit, phase
         self._inductor, self._options = inductor, dict(options or {})
         self._choose = functools.lru_cache(4096)(self._run_for)
@@ -58,27 +55,25 @@ class Rewriter:
         return run
 
     def _rewrite(self, module: GraphModule) -> None:
-        pieces = {site: piece for site in find_sites(module) if (piece := self._piece_for(site))}
+        served = list(filter(self._has_kernel, find_sites(module)))
         editor = _Editor(module.graph)
-        for site, piece in pieces.items():
+        for site in served:
             editor.call(site)
-            self.placed[piece.label] += 1
-        for node in sorted({node for site in pieces for node in site.steps}, reverse=True):
+        for node in sorted({node for site in served for node in site.steps}, reverse=True):
             editor.discard(node)
         module.graph.lint()
         module.recompile()
 
-    def _piece_for(self, site: Site) -> Piece | None:
+    def _has_kernel(self, site: Site) -> bool:
         """For sizes that vary, the first call's are no guide to those of later ones."""
         if site.left:
-            return None
+            return False
         workloads = [site.workload]
         for searched in self._kit.sites[self._phase]:
             if site.varying and searched.name == site.workload.name:
                 sizes = {name: searched.sizes[name] for name in site.varying}
                 workloads.append(site.workload.resized(sizes))
-        found = (self._kit.find(workload, self._phase) for workload in workloads)
-        return next(filter(None, found), None)
+        return any(self._kit.find(workload, self._phase) for workload in workloads)
 
     def _run_for(self, workload: Task) -> Run:
         piece = self._kit.find(workload, self._phase)
