@@ -1,5 +1,6 @@
 """The model that `apply` returns, and the loop under it. The framework stands for the kernels."""
 
+import concurrent.futures
 import copy
 import dataclasses
 import pickle
@@ -312,6 +313,29 @@ def test_on_a_card_steps_are_profiled_replayed_and_counted(tmp_path):
     assert all(0 < adapter.sample(entrant, DECODE) < 1e-3 for entrant in (EAGER, kit))
 
 
+@pytest.mark.gpu
+def test_on_a_card_a_seed_gives_transformers_draws_in_any_thread(tmp_path):
+    wanted = scenario(tmp_path, batch=2)
+    model, fast, calls = twin_of(wanted, TorchAdapter(wanted, CARD).survey(tmp_path / "t"), CARD)
+    keys = {"do_sample": True, "top_p": 0.9, "max_new_tokens": 12, "eos_token_id": 0}
+    for _ in range(4):
+        agree(model, fast, IDS.to(CARD), **keys)
+    before = calls()
+    with concurrent.futures.ThreadPoolExecutor(1) as pool:
+        pool.submit(agree, model, fast, IDS.to(CARD), **keys).result()
+    assert calls() > before
+
+
+@pytest.mark.gpu
+def test_on_a_card_a_graph_outlives_the_freeing_of_cublas_scratch():
+    a, b = (torch.randn(shape, device=CARD).half() for shape in ((16, 65536), (65536, 16)))
+    replayed = Replayed(lambda: a @ b, CARD, [], capture=True)
+    *_, expected = (replayed().clone() for _ in range(4))
+    torch._C._cuda_clearCublasWorkspaces()  # As `mode="reduce-overhead"` does.
+    torch.cuda.empty_cache()
+    assert (replayed.captured, torch.equal(replayed(), expected)) == (True, True)
+
+
 @pytest.mark.slow
 def test_a_plain_call_of_a_language_model_uses_the_prefills_kernels(tmp_path, as_on_a_card):
     wanted = dataclasses.replace(scenario(tmp_path), phases=["prefill"])
@@ -321,6 +345,11 @@ def test_a_plain_call_of_a_language_model_uses_the_prefills_kernels(tmp_path, as
         ours = fast(input_ids=ids, attention_mask=torch.ones_like(ids))
         torch.testing.assert_close(ours.logits, model(ids).logits, atol=1e-4, rtol=1e-4)
         assert any(count for label, count in fast.kernel_calls.items() if "gemm" in label)
+        before, keys = calls(), {"labels": ids, "output_hidden_states": True}
+        scored, expected = fast(ids, **keys), model(ids, **keys)
+        for name in ("loss", "hidden_states"):
+            torch.testing.assert_close(scored[name], expected[name], atol=1e-4, rtol=1e-4)
+        assert calls() > before
         before, whole = calls(), model(torch.arange(25)[None]).logits[:, -1]
         name = cache_argument(model)
         after = fast(torch.tensor([[24]]), **{name: ours[name]}).logits[:, -1]

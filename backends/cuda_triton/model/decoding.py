@@ -77,7 +77,7 @@ class Prefill:
 
     def __call__(self, ids: torch.Tensor) -> tuple[torch.Tensor, States]:
         model, exact, more = self._model, self._exact, (self._name, self._more)
-        if ids.shape != self._usual:
+        if tuple(ids.shape) != self._usual:
             ids = ids.clone(memory_format=torch.contiguous_format)
             torch._dynamo.maybe_mark_dynamic(ids, 1)
             with _unplanned():

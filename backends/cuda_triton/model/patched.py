@@ -7,6 +7,7 @@ import warnings
 from typing import Any
 
 import torch
+from torch.jit._trace import is_tracing
 
 from autoresearch.errors import UsageError
 from autoresearch.model.kit import Kit
@@ -35,7 +36,7 @@ def patch(model: Any, kit: Kit, scenario: Scenario) -> Any:
     }
     if is_transformers(model) and hasattr(kind, "_sample"):
         members["_sample"] = _method(kind._sample, router.sample)  # The loop under `generate`.
-    twin = object.__new__(type(kind.__name__, (_Twin, kind), members))
+    twin: Any = object.__new__(type(kind.__name__, (_Twin, kind), members))
     object.__setattr__(twin, "__dict__", vars(model))
     if reason := router.hindrance():
         warnings.warn(f"the model takes its original path for as long as {reason}", stacklevel=5)
@@ -48,7 +49,7 @@ class _Twin:
     original: Any
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        kind = type(self.original)
+        kind: Any = type(self.original)
         return object.__new__, (kind,), kind.__getstate__(self)
 
 
@@ -147,7 +148,7 @@ class _Router:
         return self._device == _current_device() and not torch.cuda.is_current_stream_capturing()
 
     def _takes(self, inputs: list[torch.Tensor]) -> bool:
-        if torch.jit.is_tracing() or not all(map(self._is_ordinary, inputs)):
+        if is_tracing() or not all(map(self._is_ordinary, inputs)):
             return False
         learning = (each.requires_grad for each in (*inputs, *self._snapshot.weights))
         return not (torch.is_grad_enabled() and any(learning))

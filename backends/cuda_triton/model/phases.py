@@ -42,6 +42,7 @@ class Bench:
         self.model, self.source, self.device, self.lengths = model, source, device, lengths
 
     def build(self, phase: str, way: Way) -> "Build":
+        kinds: dict[str, Callable[[Bench, Way], Build]]
         kinds = {PREFILL: _PrefillBuild, DECODE: _DecodeBuild, FORWARD: _ForwardBuild}
         return kinds[phase](self, way)
 

@@ -166,7 +166,8 @@ def _bytes_moved(node: fx.Node) -> int:
         return 0
     if re.fullmatch(r"[a-z]\w*_|setitem", operation):
         return 2 * sum(map(_size, inputs[1:] or inputs))
-    made = sum(_size(y) for y in outputs if not any(torch._C._is_alias_of(x, y) for x in inputs))
+    same: Callable[..., bool] = vars(torch._C)["_is_alias_of"]
+    made = sum(_size(y) for y in outputs if not any(same(x, y) for x in inputs))
     return 2 * made if operation in _GATHERS or not made else made + sum(map(_size, inputs))
 
 
