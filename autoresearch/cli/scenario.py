@@ -62,7 +62,8 @@ def scenario_of(values: Any) -> Scenario:
     if given.get("dtype") is not None:
         given["dtype"] = canonical_dtype(str(given["dtype"]))
     given |= {"inputs": _inputs(given.get("inputs")), "phases": _phases(given.get("phases"))}
-    scenario = Scenario(**({"source": ""} | given))  # A stored run brings its own.
+    given.setdefault("source", "")  # A stored run brings its own.
+    scenario = Scenario(**given)
     least = scenario.prompt + scenario.generate
     if scenario.cache_tokens < least:
         raise UsageError(
