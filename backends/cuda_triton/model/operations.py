@@ -74,7 +74,7 @@ def _defined(task: Task) -> Any:
 
     def call(*inputs: Any) -> Any:
         run = CHOOSER.get()(workload(*(inputs[place].shape for place in places)))
-        results = run(*inputs)
+        results: Any = run(*inputs)
         if isinstance(results, tuple):
             return tuple(each.contiguous() for each in results)
         return results.contiguous()

@@ -26,7 +26,8 @@ from .probing import MISFITS
 @functools.cache
 def _task_class(name: str) -> type[Task]:
     defined = vars(importlib.import_module(f"autoresearch.tasks.{name}")).values()
-    return next(each for each in defined if getattr(each, "name", None) == name)
+    found: type[Task] = next(each for each in defined if getattr(each, "name", None) == name)
+    return found
 
 
 @dataclass(frozen=True, eq=False)
