@@ -49,6 +49,7 @@ class AttentionStep(DecodeAttention):
     def inputs(self) -> tuple[Operand | Scalar, ...]:
         angles = [Operand(name, ("batch", "head_dim")) for name in ("cos", "sin")]
         weights = [Operand(name, ("head_dim",)) for name in ("q_weight", "k_weight")]
+        norms: list[Operand | Scalar] = [*weights, Scalar("eps")]
         return (
             Operand("q", ("batch", "heads", "1", "head_dim")),
             Operand("k", _NEW_AXES),
@@ -59,7 +60,7 @@ class AttentionStep(DecodeAttention):
             Operand("mask", ("batch", "seq"), "bool"),
             Scalar("scale"),
             *([] if self.rope == "none" else angles),
-            *([] if self.norm == "none" else [*weights, Scalar("eps")]),
+            *([] if self.norm == "none" else norms),
         )
 
     def generate(self, values: Values) -> tuple[Array | float, ...]:

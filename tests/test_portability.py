@@ -23,7 +23,7 @@ pytestmark = pytest.mark.no_gpu
 
 AMD = "gfx942"
 CARDS = ["sm80", "sm86", "sm89", "sm120", AMD]
-TASKS = list(config.choices("task"))
+TASKS = catalogue.tasks(CudaTriton())
 # `supports` only estimates shared memory, so a search may meet a few that do not fit.
 PROBES = 4
 SAMPLED = {(random.Random(card).choice(TASKS), card) for card in ("sm86", AMD)}

@@ -14,11 +14,7 @@ import torch
 
 from autoresearch.backends.cuda_triton import cuda_kernel
 
-SPACE = {
-    "warps": [8, 4, 16],
-    "most_splits": [8, 16],
-    "overlap": [True, False],
-}
+SPACE = {"warps": [8, 4, 16], "most_splits": [8, 16], "overlap": [True]}
 
 SOURCE = r"""
 #include "parts/ampere.cuh"

@@ -14,7 +14,7 @@ import torch
 import triton
 import triton.language as tl
 
-SPACE = {"block": [64, 32, 128], "programs": [2, 1, 4], "stages": [3, 4]}
+SPACE = {"block": [32, 64, 128], "programs": [2, 1, 4], "stages": [3, 4]}
 MOST_SPLITS, MERGED_AT_ONCE = 256, 2048
 LOWEST = tl.constexpr(-1e30)  # A running maximum of -inf would give NaN.
 
