@@ -61,6 +61,7 @@ def test_the_shapes_that_are_found_in_a_real_model_are_its_own(tmp_path, phase):
     assert collections.Counter(p for s in found.sites for p in products(s) * s.calls) == made
     if phase == PREFILL:
         return
+    assert max(each.calls for each in found.rest) < model.config.num_hidden_layers
     (attention,) = (site for site in found.sites if "attention" in site.task)
     own = model.config
     assert [attention.values[key] for key in ("heads", "kv_heads", "head_dim", "seq")] == [

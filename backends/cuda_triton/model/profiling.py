@@ -106,13 +106,15 @@ class _Accountant(fx.Interpreter):
         self._tally = tally
         found = find_sites(module)
         self._sites = [(site.workload, site.nodes) for site in found if not site.left]
-        self._uncounted = {node for site in found for node in sorted(site.nodes)[1:]}
+        self._owners: dict[fx.Node, Account] = {}
+        for site in found:
+            account = f"{site.workload.name} ({site.left})" if site.left else site.workload
+            self._owners |= dict.fromkeys(site.nodes, account)
+            for node in sorted(set(site.steps) - set(site.nodes), reverse=True):
+                if node.users.keys() <= self._owners.keys():  # Such as a cast that goes with it.
+                    self._owners[node] = account
+        self._uncounted = self._owners.keys() - {site.nodes[0] for site in found}
         """A site that is left is one call, whatever its nodes."""
-        self._owners: dict[fx.Node, Account] = {
-            node: f"{site.workload.name} ({site.left})" if site.left else site.workload
-            for site in found
-            for node in site.nodes
-        }
 
     def run(self, *args: Any, **keywords: Any) -> Any:
         for workload, nodes in self._sites:
