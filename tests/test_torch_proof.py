@@ -12,8 +12,10 @@ pytest.importorskip("transformers")
 from autoresearch import catalogue  # noqa: E402
 from autoresearch.backends.cuda_triton.backend import CudaTriton  # noqa: E402
 from autoresearch.backends.cuda_triton.model.adapter import TorchAdapter  # noqa: E402
+from autoresearch.backends.cuda_triton.model.compiling import Way, inference  # noqa: E402
 from autoresearch.backends.cuda_triton.model.launches import device_times  # noqa: E402
 from autoresearch.backends.cuda_triton.model.loading import Source  # noqa: E402
+from autoresearch.backends.cuda_triton.model.profiling import Tally  # noqa: E402
 from autoresearch.errors import UsageError  # noqa: E402
 from autoresearch.kernel import Kernel  # noqa: E402
 from autoresearch.model.record import Fate  # noqa: E402
@@ -22,7 +24,7 @@ from autoresearch.proof.prove import prove  # noqa: E402
 from autoresearch.search.progress import Observer  # noqa: E402
 
 from .scripted_model import InProcess  # noqa: E402
-from .torch_models import ABSENT, BACKEND, HOST, scenario  # noqa: E402
+from .torch_models import ABSENT, BACKEND, HOST, LLAMA, library_kit, scenario  # noqa: E402
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -101,6 +103,40 @@ def test_a_planted_wrong_kernel_is_found_and_dropped(tmp_path, monkeypatch):
     assert (proof.failure, kept.fate, kept.calls) == (None, Fate.KEPT, 2)
     assert (dropped.fate, "with it, the error is" in dropped.reason) == (Fate.WRONG, True)
     assert 0 < proof.checks[0].error.overall < 2 * proof.checks[0].own_error.overall
+
+
+def test_attention_whose_heads_share_keys_can_be_estimated():
+    q, k = (torch.empty(2, heads, 10, 16, device="meta").half() for heads in (8, 2))
+    tally, counted = Tally(PREFILL), []
+
+    def step():
+        with tally.flops:
+            torch.ops.aten._scaled_dot_product_flash_attention(q, k, k)
+        counted.append(tally.flops.get_total_flops())
+
+    tally.estimate(step)
+    assert counted == [2 * 2 * (2 * 8 * 10 * 10 * 16)]
+
+
+@pytest.mark.slow
+def test_a_deep_model_is_compiled_without_its_calls_being_printed(tmp_path, monkeypatch):
+    """Their text doubles several times a layer."""
+    from torch._inductor.lowering import lowerings
+
+    wanted = scenario(tmp_path, LLAMA | {"num_hidden_layers": 16}, phases=[DECODE])
+    adapter, printed = TorchAdapter(wanted, HOST), []
+    kit = library_kit(adapter.survey(tmp_path / "trace"))
+    monkeypatch.setattr(
+        "torch._inductor.ir.ExternKernel.__str__", lambda _: printed.append(1) or ""
+    )
+    monkeypatch.setattr("torch._inductor.config.cpp.vec_isa_ok", False)  # Probing takes a minute.
+    monkeypatch.setattr("torch._inductor.config.force_disable_caches", True)
+    monkeypatch.setattr("torch._inductor.graph.log.info", lambda _, *args: list(map(str, args)))
+    for name in [each for each in lowerings if str(each).startswith("autoresearch.")]:
+        monkeypatch.delitem(lowerings, name)  # Only the first meeting with each is logged.
+    with inference():
+        adapter._bench.build(DECODE, Way.of_kit(kit, DECODE, inductor=True)).step()
+    assert (sum(piece.calls for piece in kit.pieces.values()), printed) == (5 * 16 + 1, [])
 
 
 def test_work_on_the_card_goes_to_the_range_that_launched_it_however_late_it_runs(tmp_path):

@@ -28,6 +28,17 @@ _STEPS = 3
 _GATHERS = ("embedding", "getitem", "gather", "index_select")
 _OUTSIDE = "outside torch.compile's graphs"
 
+
+def _attention_flops(q: torch.Size, k: torch.Size, v: torch.Size, *_: Any, **__: Any) -> int:
+    """torch 2.11's own count refuses heads that share keys."""
+    return 2 * q[:-1].numel() * k[-2] * (q[-1] + v[-1])
+
+
+_ATTENTION_FLOPS = {
+    getattr(torch.ops.aten, f"_scaled_dot_product_{kind}_attention"): _attention_flops
+    for kind in ("cudnn", "efficient", "flash")
+}
+
 Account = Task | str
 """A site's workload, or the name of an operation that no site covers."""
 
@@ -59,7 +70,7 @@ class Tally:
 
     def estimate(self, step: Callable[[], object]) -> None:
         self.entries.clear()
-        self.flops = FlopCounterMode(display=False)
+        self.flops = FlopCounterMode(display=False, custom_mapping=_ATTENTION_FLOPS)
         step()
         self.flops = None
 

@@ -3,9 +3,12 @@
 import functools
 import operator
 from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
 from typing import Any
+from unittest import mock
 
 import torch
+from torch._inductor.exc import OperatorIssue
 from torch.fx import Graph, GraphModule, Node
 from torch.fx.node import map_arg
 
@@ -43,7 +46,8 @@ class Rewriter:
             options["post_grad_custom_post_pass"] = StoreInputs()
         compiled: Any = module.forward
         if self._inductor:
-            compiled = torch._inductor.compile(module, inputs, options)
+            with _terse():
+                compiled = torch._inductor.compile(module, inputs, options)
 
         def run(*args: Any) -> Any:
             token = CHOOSER.set(self._choose)
@@ -78,6 +82,15 @@ class Rewriter:
     def _run_for(self, workload: Task) -> Run:
         piece = self._kit.find(workload, self._phase)
         return piece.run if piece else framework(workload)
+
+
+def _terse() -> AbstractContextManager[object]:
+    """Keeps Inductor from printing an operation's inputs, for an error or a log that is off.
+
+    It prints a call with all the calls before it, along every path. torch 2.11 does so whenever
+    it first meets an operation, and after 16 layers of ours that never ends.
+    """
+    return mock.patch.object(OperatorIssue, "operator_str", staticmethod(lambda op, *_: str(op)))
 
 
 class _Editor:
