@@ -40,6 +40,7 @@ class Budget(_Group):
     usd: Any = AUTO
     tokens: int | None = None
     replies: int | None = None
+    build_minutes: float = 10
 
     def __post_init__(self) -> None:
         for name, value in (("minutes", self.minutes), ("usd", self.usd)):

@@ -25,6 +25,10 @@ SITES = {"prefill": [WIDE, HEAD], "decode": [NORM, HEAD, SCORES]}
 OWN_ERROR = 0.01
 
 
+class TimeUp(BaseException):
+    """Stands in for a request that outlasts its deadline."""
+
+
 @dataclass
 class Script:
     """Both the backend's `Models` and its adapter. A step takes 1 ms with no kernel."""
@@ -34,7 +38,10 @@ class Script:
     saves: dict = field(default_factory=lambda: collections.defaultdict(lambda: 0.1))
     """Milliseconds, by phase and workload."""
     faults: dict = field(default_factory=dict)
-    """By workload: wrong, nan, crash, unused, compiled or short. Under None, with no kernel too."""
+    """By workload: wrong, nan, crash, unused, compiled, short, short compiled, hang or stuck.
+
+    Under None, with no kernel too.
+    """
     rival_ms: dict = field(default_factory=lambda: {"compiled": 1.0, "tuned": 0.95})
     versions: dict = field(default_factory=lambda: {"zoo": "1"})
     imports: dict = field(default_factory=dict)
@@ -75,9 +82,12 @@ class Script:
             return Outputs([true])
         placed = self._placed(entrant, phase, build=not quick)
         faults = {self.faults.get(each) for each in [*placed, *[None] * (entrant != EAGER)]}
+        if "hang" in faults or ("stuck" in faults and not quick):
+            raise TimeUp
         if "crash" in faults:
             raise RuntimeError("an illegal memory access")
         shown = {"wrong", "compiled" * (not quick), "short" * bool(prompt)}
+        shown.add("short compiled" * bool(prompt and not quick))
         error = np.nan if "nan" in faults else 1 if faults & shown else OWN_ERROR
         calls = {each.label: 2 for each in placed if self.faults.get(each) != "unused"}
         return Outputs([true + error], calls)
@@ -114,6 +124,8 @@ class InProcess:
 
     def ask(self, returns, seconds, method, *arguments):
         reply = serve._answer(self._service, method, arguments, sealed=False)
+        if "TimeUp" in reply.message:
+            raise Rejection(Status.TIMEOUT, "still running")
         if reply.status is not Status.OK:
             raise Rejection(reply.status, reply.message)
         return msgspec.json.decode(reply.value, type=returns)

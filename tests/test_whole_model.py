@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import os
+import re
 import subprocess
 import sys
 import warnings
@@ -13,6 +14,7 @@ import pytest
 
 import autoresearch
 from autoresearch.backends.cpu_c.backend import CpuC
+from autoresearch.cli.display import Display
 from autoresearch.cli.main import main
 from autoresearch.errors import Rejection, UsageError
 from autoresearch.export.best import standalone
@@ -26,7 +28,7 @@ from autoresearch.trial import Status
 from . import scripted_judge
 from .model_server import ModelServer
 from .scripted_model import HEAD, NORM, SCORES, WIDE, InProcess, Script
-from .support import environment, summary
+from .support import cli, environment, summary, wait_until
 
 RUN = Path("r")
 
@@ -118,6 +120,7 @@ def test_a_run_is_proved_against_the_best_rival_and_can_be_applied(script, capfd
     [
         ("wrong", "wrong", "the error is 1, and the original's own is 0.01"),
         ("crash", "wrong", "the model fails: RuntimeError: an illegal memory access"),
+        ("hang", "wrong", "had not ended after budget.build_minutes=10"),
         ("unused", "unused", "never ran"),
         ("compiled", "wrong", "the error is 1"),
         pytest.param("nan", "wrong", "not finite", marks=pytest.mark.slow),
@@ -133,10 +136,46 @@ def test_the_kernel_at_fault_is_found_and_dropped(script, fault, fate, reason):
     assert autoresearch.apply(object(), RUN).find(HEAD) is None
 
 
-def test_a_kernel_that_is_wrong_only_at_another_length_is_dropped(script, monkeypatch):
+def test_a_stuck_compiler_ends_the_proof_and_a_resume_finishes_it(script, capfd):
+    script.sites, script.faults[HEAD] = {"decode": [HEAD]}, "stuck"
+    assert model("budget.build_minutes=3") == 2
+    assert "with 1 kernel: it had not ended after budget.build_minutes=3" in capfd.readouterr().err
+    script.faults.clear()
+    assert (model("budget.build_minutes=30"), fates("decode")) == (0, ["kept"])
+
+
+@pytest.mark.slow
+@pytest.mark.triton
+def test_a_stuck_process_is_ended_and_leaves_its_stack(tmp_path):
+    (tmp_path / "net.py").write_text(
+        "import time, torch\n"
+        "class Net(torch.nn.Module):\n"
+        "    def forward(self, x):\n"
+        "        time.sleep(600)\n"
+        "def build():\n"
+        "    return Net(), torch.ones(1)\n"
+    )
+    words = ["model=net.py:build", "run=r", "backend=cuda_triton", "budget.build_minutes=0.05"]
+    done = cli("model", *words, cwd=tmp_path)
+    assert (done.returncode, "r/model-errors.log shows where" in done.stderr) == (2, True)
+    assert 'net.py", line 4 in forward' in (tmp_path / "r/model-errors.log").read_text()
+
+
+def test_a_long_silence_is_explained_when_output_is_piped(monkeypatch, capfd):
+    monkeypatch.setattr("autoresearch.cli.display._SILENCE_S", 0.01)
+    monkeypatch.setattr("autoresearch.cli.display._TICK_S", 0.01)
+    with Display() as display:
+        display.doing("building")
+        wait_until(lambda: re.match(r"building: \d+ s so far\n", capfd.readouterr().out), 30)
+
+
+@pytest.mark.parametrize(("fault", "seconds"), [("short", 0), ("short compiled", 600)])
+def test_a_kernel_that_is_wrong_only_at_another_length_is_dropped(
+    script, monkeypatch, fault, seconds
+):
     del script.sites["decode"]
-    monkeypatch.setattr("autoresearch.search.budget.Meter.seconds_for_proof", 0)
-    script.faults[WIDE] = "short"
+    monkeypatch.setattr("autoresearch.search.budget.Meter.seconds_for_proof", seconds)
+    script.faults[WIDE] = fault
     assert model() == 0
     assert fates("prefill") == ["wrong", "kept"]
     assert "on a prompt of 21 tokens" in phase("prefill")["placements"][0]["reason"]

@@ -1,6 +1,7 @@
 """The terminal: a live panel when there is one, and plain lines when piped."""
 
 import os
+import threading
 import time
 from collections.abc import Sequence
 from types import TracebackType
@@ -24,6 +25,8 @@ from autoresearch.trial import Status, Trial, Verdict
 
 _PLAIN_INTERVAL_S = 10.0
 _FAILURES_SHOWN = 3
+# A silence this long is explained, and again each time that it has doubled.
+_SILENCE_S, _TICK_S = 15.0, 1.0
 
 
 class _Console(Console):
@@ -42,18 +45,29 @@ class Display(Observer):
         self._leaders: dict[str, Trial] = {}
         self._failures = 0
         self._cost: Cost | None = None
+        self._activity, self._since = "", time.monotonic()
+        self._last_word, self._patience_s = self._since, _SILENCE_S
+        self._closed = threading.Event()
+        self._pulse = threading.Thread(target=self._keep_company, daemon=True)
 
     def __enter__(self) -> Self:
         if self._console.is_terminal:
             self._live.start()
+        self._pulse.start()
         return self
 
     def __exit__(
         self, kind: object, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
+        self._closed.set()
+        self._pulse.join()
         self._live.stop()
 
     def say(self, text: str, style: str = "") -> None:
+        self._last_word, self._patience_s = time.monotonic(), _SILENCE_S
+        self._print(text, style)
+
+    def _print(self, text: str, style: str) -> None:
         encoding = self._console.encoding
         text = printable(text)
         if not encoding.startswith("utf"):
@@ -79,6 +93,8 @@ class Display(Observer):
             self.say(device.note)
 
     def doing(self, activity: str) -> None:
+        if activity != self._activity:
+            self._activity, self._since = activity, time.monotonic()
         self._spinner.update(text=Text(activity))
 
     def note(self, text: str) -> None:
@@ -146,6 +162,17 @@ class Display(Observer):
         self.say(verdict, "bold")
         for label, text in lines:
             self.field(label, text)
+
+    def _keep_company(self) -> None:
+        while not self._closed.wait(_TICK_S):
+            now = time.monotonic()
+            text = f"{self._activity}: {now - self._since:.0f} s so far"
+            if self._console.is_terminal:
+                if self._activity and now - self._since > _SILENCE_S:
+                    self._spinner.update(text=Text(text))
+            elif self._activity and now - self._last_word > self._patience_s:
+                self._patience_s *= 2
+                self._print(text, "dim")
 
     def _tagged(self, text: str, standing: Standing) -> str:
         tag = self._tags.get(standing.workload.label)

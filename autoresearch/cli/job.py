@@ -20,6 +20,7 @@ from autoresearch.model.inventory import Inventory, Survey
 from autoresearch.model.scenario import Scenario
 from autoresearch.model.survey import found_again
 from autoresearch.proof.prove import prove
+from autoresearch.proof.stage import Watch
 from autoresearch.report import model, whole_model, wording
 from autoresearch.report.publish import publish
 from autoresearch.research.replay import Replay
@@ -47,6 +48,10 @@ def succeeded(result: Result) -> bool:
     if result.subject and result.subject.whole:
         return bool(result.champions and result.proof and result.proof.verdict != "wrong")
     return all(result.delivery(standing).held(standing) for standing in result.standings)
+
+
+def watch_of(settings: config.Settings, path: Path) -> Watch:
+    return Watch(60 * settings.budget.build_minutes, path / MODEL_LOG)
 
 
 def subject_of(
@@ -124,7 +129,8 @@ def run_job(
             result = search.run()
             # An earlier proof must not outlive its kernels.
             if settings.model and (result.champions or result.proof):
-                result = _proved(result, settings.model, search.seconds_for_proof, folder, display)
+                watch, seconds = watch_of(settings, path), search.seconds_for_proof
+                result = _proved(result, settings.model, seconds, watch, folder, display)
     except Rejection as failure:
         raise UsageError(str(failure)) from None
     except KeyboardInterrupt:
@@ -139,7 +145,12 @@ def run_job(
 
 
 def _proved(
-    result: Result, scenario: Scenario, seconds: float, folder: RunFolder, display: Display
+    result: Result,
+    scenario: Scenario,
+    seconds: float,
+    watch: Watch,
+    folder: RunFolder,
+    display: Display,
 ) -> Result:
     assert result.subject is not None
     assert result.subject.whole is not None
@@ -148,9 +159,11 @@ def _proved(
         folder.keep_source(champion.exported.source)
     survey, champions = result.subject.whole, result.champions
     searched = {standing.workload for standing in result.standings if standing.trials}
-    backend, device, log = result.backend, result.device, folder.path / MODEL_LOG
+    backend, device = result.backend, result.device
     with host.awake():
-        proof = prove(backend, device, scenario, survey, champions, seconds, display, searched, log)
+        proof = prove(
+            backend, device, scenario, survey, champions, seconds, display, searched, watch
+        )
     folder.keep_proof(proof)
     result = dataclasses.replace(
         result,

@@ -9,15 +9,15 @@ from autoresearch.backend import Backend
 from autoresearch.cli import config, resume, shapes
 from autoresearch.cli.arguments import Arguments, key_of
 from autoresearch.cli.display import Display
-from autoresearch.cli.job import new_folder, run_job, succeeded
+from autoresearch.cli.job import new_folder, run_job, succeeded, watch_of
 from autoresearch.cli.launch import launch
 from autoresearch.errors import UsageError
 from autoresearch.model.demand import Subject
 from autoresearch.model.inventory import Site, Survey
 from autoresearch.model.scenario import Scenario
-from autoresearch.proof.stage import Stage
+from autoresearch.proof.stage import Stage, Watch
 from autoresearch.report import whole_model as wording
-from autoresearch.store.folder import MODEL_LOG, TRACE, open_run, stored_survey
+from autoresearch.store.folder import TRACE, open_run, stored_survey
 
 
 def whole_model(source: str | None, arguments: Arguments) -> int:
@@ -33,7 +33,8 @@ def whole_model(source: str | None, arguments: Arguments) -> int:
             values["model"]["source"] = source
         settings = config.build(resume.resumed(path, values, own))
         assert settings.model is not None
-        survey = known or _survey(settings.backend, settings.model, path)
+        watch = watch_of(settings, path)
+        survey = known or _survey(settings.backend, settings.model, watch, path)
         trace = path / TRACE if (path / TRACE).is_file() else None
         Display().plan(wording.heading(survey, settings.model, trace), wording.plan(survey))
         if not any(phase.sites for phase in survey.phases):
@@ -70,8 +71,8 @@ def _refuse_foreign_keys(arguments: Arguments) -> None:
             raise UsageError(f"{key} comes from the model: the keys are model.{', .'.join(own)}")
 
 
-def _survey(backend: Backend, scenario: Scenario, path: Path) -> Survey:
-    stage = Stage(backend, scenario, log=path / MODEL_LOG)
+def _survey(backend: Backend, scenario: Scenario, watch: Watch, path: Path) -> Survey:
+    stage = Stage(backend, scenario, watch=watch)
     with stage, open_run(path) as folder, Display() as display:
         display.doing("loading and profiling the model")
         whole, trace = stage.survey()

@@ -3,7 +3,6 @@
 import dataclasses
 import time
 from collections.abc import Collection, Mapping
-from pathlib import Path
 
 from autoresearch.backend import Backend, Device
 from autoresearch.model.inventory import Phase, Survey
@@ -11,7 +10,7 @@ from autoresearch.model.record import FORMAT, Fate, Placement, Proof
 from autoresearch.model.scenario import DECODE, Scenario
 from autoresearch.proof import accuracy
 from autoresearch.proof.resident import Stock
-from autoresearch.proof.stage import Stage
+from autoresearch.proof.stage import Stage, Watch
 from autoresearch.proof.vetting import RACE_S, Vetting
 from autoresearch.search.progress import Champion, Observer
 from autoresearch.task import Task
@@ -44,7 +43,7 @@ def prove(
     seconds: float,
     observer: Observer,
     searched: Collection[Task] = (),
-    log: Path | None = None,
+    watch: Watch | None = None,
 ) -> Proof:
     """What a sound result needs is done however long it takes, and the rest within `seconds`."""
     start, noting = time.monotonic(), _Noting(observer)
@@ -54,8 +53,7 @@ def prove(
     alone = timings if device.timed else None
     costs = {phase.name: scenario.steps(phase.name) * phase.time_us for phase in survey.phases}
     vettings: list[Vetting] = []
-    with Stage(backend, scenario, stock, log) as stage:
-        observer.doing("loading the model")
+    with Stage(backend, scenario, stock, watch) as stage:
         for phase in survey.phases:
             settled = vettings[-1].choice if vettings else frozenset()
             placements = _placements(phase, champions, searched)
@@ -63,7 +61,7 @@ def prove(
             vetting.establish(_other_prompt(scenario, phase))
             vettings.append(vetting)
         deadline = start + seconds - len(vettings) * RACE_S
-        for refine in (Vetting.add_rivals, Vetting.try_without_each):
+        for refine in (Vetting.compile_other_length, Vetting.add_rivals, Vetting.try_without_each):
             for vetting in sorted(vettings, key=lambda each: -costs[each.proof.name]):
                 refine(vetting, deadline)
         for vetting in vettings:

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import faulthandler
 import os
 import traceback
 import warnings
@@ -52,14 +53,17 @@ class Reading:
 
 
 class Resident:
-    def __init__(self, backend: Backend, folder: Path, log: Path | None) -> None:
+    def __init__(self, backend: Backend, folder: Path, log: Path | None, stacks: Path) -> None:
         os.chdir(folder)  # A factory may name files from where the user is.
         self._models, self._own_code, self._log = backend.models(), backend.folder, log
+        self._stacks = os.open(stacks, os.O_WRONLY | os.O_CREAT | os.O_TRUNC)
         self._heard: dict[str, None] = {}
         self._adapter: Adapter
         self._references: dict[tuple[str, int | None], Sequence[Array]] = {}
 
-    def do(self, method: str, *arguments: Any) -> object:
+    def do(self, seconds: float, method: str, *arguments: Any) -> object:
+        """After `seconds` it writes where each thread is, since the parent is about to end it."""
+        faulthandler.dump_traceback_later(seconds, file=self._stacks)
         try:
             return getattr(self, method)(*arguments)
         except UsageError as error:
@@ -68,6 +72,8 @@ class Resident:
             if is_out_of_memory(error):
                 raise
             raise Rejection(Status.CRASHED, in_one_line(error) + self._logged()) from None
+        finally:
+            faulthandler.cancel_dump_traceback_later()
 
     def load(self, scenario: Scenario, stock: Stock | None) -> dict[str, str]:
         self._adapter = self._models.adapter(scenario)

@@ -53,6 +53,7 @@ class Vetting:
         self._checks: dict[tuple[Kernels, int | None], Check] = {}
         self._rivals = [EAGER]
         self._waiting: list[str] = []
+        self._other_prompt: int | None = None
         self._build_s = 0.0
 
     @property
@@ -79,7 +80,14 @@ class Vetting:
                     break
                 self._try_without(tuple(each for each in group if each in self._kept))
         if other_prompt and self._kept:
-            self._make_right(other_prompt)
+            self._other_prompt = other_prompt
+            self._make_right(other_prompt, quick=True)
+
+    def compile_other_length(self, deadline: float) -> None:
+        """That is another build, which serves most real prompts."""
+        wanted = self._other_prompt and self._kept
+        if wanted and self._has_time_for("the compiled model at another length", deadline):
+            self._make_right(self._other_prompt)
 
     def add_rivals(self, deadline: float) -> None:
         for name in self._waiting:
@@ -128,10 +136,10 @@ class Vetting:
         self.proof.skipped.append(what)
         return False
 
-    def _make_right(self, prompt: int | None) -> None:
+    def _make_right(self, prompt: int | None, *, quick: bool = False) -> None:
         """Drop kernels until the model passes, at `prompt` if given, and on its real path."""
         for length in dict.fromkeys([prompt, None]):
-            while complaint := self._complaint(self._kept, length, quick=length is not None):
+            while complaint := self._complaint(self._kept, length, quick=quick and bool(length)):
                 if not self._kept:
                     self.proof.failure = complaint
                     return
@@ -175,11 +183,14 @@ class Vetting:
     def _examine(self, kernels: Kernels, prompt: int | None, *, quick: bool) -> str | None:
         own = self._own_error(prompt)
         count = counted(len(kernels), "kernel")
-        self._observer.doing(f"{self._phase}: checking the model with {count}")
+        self._observer.doing(f"{self._phase}: building and checking the model with {count}")
         start = time.monotonic()
         try:
             reading = self._stage.read(self._choice(kernels), self._phase, prompt, quick)
         except Rejection as failure:
+            if failure.status is Status.TIMEOUT and not self._hangs(kernels, prompt, quick=quick):
+                doing = f"be built and run in {self._phase} with {count}"
+                raise self._stage.unusable(doing, failure) from None
             return f"the model fails: {gist(failure)}"
         if reading.error is None:
             return "the outputs are not finite, or have other shapes"
@@ -191,9 +202,17 @@ class Vetting:
             self._checks[kernels, prompt] = Check(prompt, reading.error, own, reading.calls)
         return accuracy.complaint(reading.error, own)
 
+    def _hangs(self, kernels: Kernels, prompt: int | None, *, quick: bool) -> bool:
+        """Whether a kernel may be why time ran out, and not the compiler or an interpreter."""
+        if self._alone is None or not kernels:
+            return False
+        return quick or bool(self._complaint(kernels, prompt, quick=True))
+
     def _own_error(self, prompt: int | None) -> Error:
         if prompt not in self._own_errors:
-            self._observer.doing(f"{self._phase}: running the original at a higher precision")
+            self._observer.doing(
+                f"{self._phase}: loading the original, and running it at a higher precision"
+            )
             try:
                 error = self._stage.read(EAGER, self._phase, prompt, False).error
             except Rejection as failure:

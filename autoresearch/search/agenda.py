@@ -12,7 +12,7 @@ from autoresearch.search.study import Study
 # Of a request's time: a gain that is opened at once, and one that a default run does not look for.
 _PRESSING, _NEGLIGIBLE = 0.01, 0.001
 # Until they are measured: the libraries, and the full check.
-_OPENING_S, _CLOSING_S = 8.0, 10.0
+_OPENING_S, _CLOSING_S = 5.0, 8.0
 # The least tuning worth having. Most of a pressing gain comes with each kernel's defaults.
 _TUNING_S, _PRESSING_TUNING_S = 8.0, 3.0
 # Of the proof's time: a phase that has kernels is built with and without them, at two lengths.

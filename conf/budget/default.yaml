@@ -6,3 +6,4 @@ trials: null
 usd: auto # 5.
 tokens: null
 replies: null
+build_minutes: 10 # Not a total: the most for one profile, compilation or check of a whole model.
