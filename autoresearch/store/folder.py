@@ -115,9 +115,10 @@ class RunFolder:
 
     def require_device(self, device: str) -> None:
         if self._identity and self._identity.device != device:
+            start = ", with start= naming the old best.py if you like"
             raise UsageError(
                 f"{self.path} was run on {self._identity.device}, and this is {device}: give a "
-                "new run=, with start= naming the old best.py if you like"
+                f"new run={start if (self.path / 'best.py').exists() else ''}"
             )
 
     def begin(self, device: str, kernels: Sequence[tuple[str, Kernel]], config: str) -> None:

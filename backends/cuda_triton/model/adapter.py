@@ -41,6 +41,8 @@ class TorchAdapter:
         self._builds: dict[tuple[str, Hashable], Build] = {}
         self._repeats: dict[Build, int] = {}
         self._too_large: str | None = None
+        if self._on_card:
+            _ = self._bench  # A download must not count against the deadline of a build.
 
     def survey(self, trace: Path) -> Survey:
         warnings = list(self._source.warnings)
