@@ -4,6 +4,7 @@ import concurrent.futures
 import copy
 import dataclasses
 import pickle
+import types
 
 import pytest
 
@@ -18,6 +19,7 @@ from autoresearch.backends.cuda_triton.model.forward import Forward  # noqa: E40
 from autoresearch.backends.cuda_triton.model.loading import Source  # noqa: E402
 from autoresearch.backends.cuda_triton.model.patched import patch  # noqa: E402
 from autoresearch.backends.cuda_triton.model.replay import Replayed  # noqa: E402
+from autoresearch.backends.cuda_triton.model.watchful import Snapshot  # noqa: E402
 from autoresearch.model.adapter import EAGER, REFERENCE  # noqa: E402
 from autoresearch.model.kit import Kit  # noqa: E402
 from autoresearch.model.scenario import DECODE, PREFILL, Scenario  # noqa: E402
@@ -87,6 +89,7 @@ IDS = torch.randint(3, 600, (2, 20), generator=torch.Generator().manual_seed(0))
 @pytest.mark.parametrize("family", FAMILIES)
 def test_replayed_steps_generate_what_transformers_does(tmp_path, by_the_loop, family):
     model, fast, served = by_the_loop(scenario(tmp_path, FAMILIES[family], batch=2))
+    snapshot = Snapshot(model)
     free = agree(model, fast, IDS, max_new_tokens=14)  # Past the cache's first length.
     agree(model, fast, IDS[:1, :1], max_length=5)
     padded = (torch.arange(20) >= torch.tensor([[0], [7]])).long()
@@ -94,6 +97,7 @@ def test_replayed_steps_generate_what_transformers_does(tmp_path, by_the_loop, f
     stops = [int(free[0, 22]), int(free[1, 25])]
     ended = agree(model, fast, IDS, eos_token_id=stops, pad_token_id=0, max_new_tokens=10**6)
     assert (ended.shape[1] <= 26, len(served)) == (True, 4)
+    assert snapshot.holds()  # Or each call would lose the graphs.
 
 
 def test_processors_criteria_and_sampling_are_transformers_own(tmp_path, by_the_loop):
@@ -137,6 +141,10 @@ def test_what_the_loop_lacks_is_left_to_transformers(tmp_path, by_the_loop):
             each.generate(ids, max_new_tokens=2, **copy.deepcopy(keys)) for each in (fast, model)
         )
         assert torch.equal(ours[0], expected[0]), keys
+    usual = model.prepare_inputs_for_generation
+    model.prepare_inputs_for_generation = lambda ids, **keys: usual(ids + 1, **keys)
+    agree(model, fast, ids, max_new_tokens=3)
+    del model.prepare_inputs_for_generation
     model.config._attn_implementation = "flex_attention"
     with pytest.warns(UserWarning, match="its attention is flex_attention"):
         patch(model, Kit({DECODE: []}, {}), scenario(tmp_path))
@@ -178,6 +186,46 @@ def test_a_forward_pass_gives_results_to_keep_and_writes_where_the_module_does(m
     assert [each["y"][0] for each in results] == [0, 2, 4, 6, 8, 15, 18]
     forward, x = Forward(lambda x: x.add_(1) * 2, Way(), HOST), torch.zeros(1)
     assert [forward(((x,), {})).item() for _ in range(4)] == [2, 4, 6, 8]
+    with torch.inference_mode():
+        x = torch.zeros(2)
+    assert [forward(((x,), {}))[0] for _ in range(4)] == [2, 4, 6, 8]
+
+
+def test_a_module_gets_the_callers_own_containers_and_aliases_if_it_changes_them(monkeypatch):
+    tape_for_graphs(monkeypatch)
+    forward = Forward(lambda skips, out: out.update(y=skips.pop() * 2), Way(), HOST)
+    for number in range(5):
+        forward(((skips := [torch.tensor(number)], out := {}), {}))
+        assert (skips, out) == ([], {"y": 2 * number})
+    forward = Forward(lambda a, b: a.add_(1) + b, Way(), HOST)
+    assert [forward((((x := torch.zeros(1)), x), {})).item() for _ in range(5)] == [2] * 5
+    runs = []
+    forward = Forward(lambda pair: runs.append(1) or pair[0] + pair[1], Way(), HOST)
+    assert [forward((([x := torch.tensor(n), x],), {})) for n in range(6)] == [0, 2, 4, 6, 8, 10]
+    assert len(runs) == 4  # The rest were replays.
+
+
+def test_a_change_within_an_attribute_is_noticed():
+    module = torch.nn.Identity()
+    module.scales, module.settings = {"a": [1]}, types.SimpleNamespace(pair=(set(), 2), top=1)
+    for change in [
+        lambda: module.scales["a"].append(2),
+        lambda: module.scales.update(b=1),
+        lambda: setattr(module.settings, "top", torch.ones(2)),
+        lambda: module.settings.pair[0].add(1),
+    ]:
+        snapshot = Snapshot(module)
+        assert snapshot.holds()
+        change()
+        assert not snapshot.holds()
+
+
+def test_a_mask_of_ones_stays_where_positions_are_given(tmp_path, by_the_loop):
+    model, fast, _ = by_the_loop(scenario(tmp_path))
+    keys = {"attention_mask": torch.ones_like(IDS), "position_ids": torch.arange(20)[None] % 6}
+    with torch.no_grad():
+        ours, expected = (each(IDS, use_cache=False, **keys).logits for each in (fast, model))
+    torch.testing.assert_close(ours, expected, atol=1e-4, rtol=0)
 
 
 @pytest.fixture(scope="module")

@@ -15,6 +15,7 @@ from .replay import Replayed
 _ATTENTION = {"full_attention", "sliding_attention", "chunked_attention"}
 _MASKING = {"sdpa", "eager"}
 """Flash attention takes no mask, and would read the cache's empty places."""
+_STEERING = ("prepare_inputs_for_generation", "_update_model_kwargs_for_generation", "_sample")
 _ARGMAX_BLOCK = 512
 
 
@@ -27,6 +28,9 @@ def objection(model: Any) -> str | None:
         return "it keeps other state than keys and values"
     if not {cache_argument(model), "position_ids"} <= _arguments(model):
         return "it takes no cache or no positions"
+    for name in _STEERING:
+        if not getattr(getattr(model, name), "__module__", "").startswith("transformers."):
+            return f"it has its own {name}, which the loop would skip"
     if not model._can_compile_fullgraph:  # Some, such as GPT-Neo, take one and are then wrong.
         return "its class does not say that it can use a static cache"
     if (attention := model.config.get_text_config()._attn_implementation) not in _MASKING:

@@ -42,21 +42,41 @@ class Forward:
         self._compiled = way.compile(_forward, dynamic=None)
         self._fixed: dict[Hashable, _Fixed | None] = {}
         """The latest last. None for a call that cannot be replayed."""
+        self._harmless: set[Hashable] = set()
 
     def __call__(self, arguments: Arguments) -> Any:
         """`arguments` are plain. The result is the caller's to keep."""
         key = _signature(arguments)
         if key not in self._fixed:
-            return self._first(key, arguments)
+            if key in self._harmless or not _is_entangled(arguments):
+                return self._first(key, arguments)
+            return self._on_trial(key, arguments)
         fixed = self._fixed[key] = self._fixed.pop(key)
         if fixed is None:
-            return self._compiled(self._module, *arguments)
+            return self._directly(arguments)
         for own, given in zip(fixed.inputs, tensors(arguments), strict=True):
             own.copy_(given)
         return _cloned(fixed.run())
 
     def drop_graphs(self) -> None:
         self._fixed.clear()
+
+    def _directly(self, arguments: Arguments) -> Any:
+        """A tensor that was made in inference mode can be changed only in it."""
+        if not any(each.is_inference() for each in tensors(arguments)):
+            return self._compiled(self._module, *arguments)
+        with torch.inference_mode():
+            return self._compiled(self._module, *arguments)
+
+    def _on_trial(self, key: Hashable, arguments: Arguments) -> Any:
+        """Copies can stand for these arguments only if the module leaves them as they are."""
+        held = tensors(arguments)  # So that no other tensor can take the id of one.
+        if any(each.is_inference() for each in held):  # These keep no count of their changes.
+            return self._directly(arguments)
+        before, result = _state(arguments), self._directly(arguments)
+        if _state(arguments) == before:
+            self._harmless.add(key)
+        return result
 
     def _first(self, key: Hashable, arguments: Arguments) -> Any:
         copies, compiled, module = _cloned(arguments), self._compiled, self._module
@@ -78,10 +98,28 @@ class Forward:
 
 def _signature(arguments: Arguments) -> Hashable:
     leaves, structure = pytree.tree_flatten(arguments)
-    return repr(structure), *(
-        (leaf.shape, leaf.stride(), leaf.dtype) if isinstance(leaf, torch.Tensor) else repr(leaf)
-        for leaf in leaves
+    return (
+        repr(structure),
+        _is_entangled(arguments),
+        *(
+            (leaf.shape, leaf.stride(), leaf.dtype)
+            if isinstance(leaf, torch.Tensor)
+            else repr(leaf)
+            for leaf in leaves
+        ),
     )
+
+
+def _is_entangled(arguments: Arguments) -> bool:
+    """Whether it has containers, or tensors that share memory."""
+    values, found = (*arguments[0], *arguments[1].values()), tensors(arguments)
+    shared = len({each.untyped_storage().data_ptr() for each in found}) < len(found)
+    return shared or not all(map(pytree.tree_is_leaf, values))
+
+
+def _state(arguments: Arguments) -> Hashable:
+    versions = ((id(each), each._version) for each in tensors(arguments))
+    return _signature(arguments), *versions
 
 
 def _cloned(tree: Any) -> Any:

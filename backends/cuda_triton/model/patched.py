@@ -73,6 +73,7 @@ class _Router:
         """The phase whose kernels serve a call of `forward`."""
         self._lock, self._generating = threading.RLock(), False
         self._device: torch.device | None = None
+        self._stream: torch.cuda.Stream | None = None
         self._parts: dict[str, Any] = {}
         self._take_stock()
 
@@ -86,6 +87,7 @@ class _Router:
             inputs = tensors((args, kwargs))
             with self._lock:
                 if self._is_open() and self._takes(inputs):
+                    self._follow_last_call()
                     with inference():
                         return self._forward()((args, self._without_idle_mask(args, kwargs)))
         return self._model.forward(*args, **kwargs)
@@ -101,6 +103,7 @@ class _Router:
                 if DECODE not in self._parts:
                     ways = self._way(PREFILL), self._way(DECODE)
                     self._parts[DECODE] = generation.Generator(model, *ways, self._scenario)
+                self._follow_last_call()
                 self._generating = True
                 try:
                     with inference():
@@ -108,6 +111,13 @@ class _Router:
                 finally:
                     self._generating = False
         return model._sample(*args, **kwargs)
+
+    def _follow_last_call(self) -> None:
+        """It may still be running, on another stream and in the same buffers."""
+        if self._device and self._device.type == "cuda":
+            last, self._stream = self._stream, torch.cuda.current_stream()
+            if last is not None and last != self._stream:
+                self._stream.wait_stream(last)
 
     def _take_stock(self) -> None:
         snapshot = self._snapshot = Snapshot(self._model)
@@ -163,6 +173,8 @@ class _Router:
         model, mask = self._model, kwargs.get("attention_mask")
         if not is_transformers(model) or model.main_input_name != "input_ids":
             return kwargs
+        if len(args) > 1 or kwargs.get("position_ids") is not None:
+            return kwargs  # With no mask, a jump in the positions would begin another sequence.
         ids = args[0] if args else kwargs.get("input_ids")
         if not (torch.is_tensor(mask) and torch.is_tensor(ids) and mask.shape == ids.shape):
             return kwargs

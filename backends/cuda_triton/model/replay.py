@@ -15,6 +15,8 @@ from autoresearch.model.kit import Piece
 T = TypeVar("T")
 CALLS_TO_CAPTURE = 3
 """The first compiles, the second shows whether the work waits for the card, the third records."""
+_ASIDE = threading.RLock()
+"""All models share the stream, and what one queued on it would go into another's capture."""
 
 
 class Replayed(Generic[T]):
@@ -110,13 +112,14 @@ def _secure_workspaces(device: torch.device) -> None:
 def _aside(device: torch.device) -> Iterator[torch.cuda.Stream]:
     """The default stream cannot be captured, and libraries set up each stream at its first use."""
     stream, usual = _capture_stream(device), torch.cuda.current_stream(device)
-    stream.wait_stream(usual)
-    try:
-        with torch.cuda.stream(stream):
-            _secure_workspaces(device)
-            yield stream
-    finally:
-        usual.wait_stream(stream)
+    with _ASIDE:
+        stream.wait_stream(usual)
+        try:
+            with torch.cuda.stream(stream):
+                _secure_workspaces(device)
+                yield stream
+        finally:
+            usual.wait_stream(stream)
 
 
 @contextlib.contextmanager
