@@ -46,6 +46,7 @@ from autoresearch.backends.metal_mlx.model.overlay import Overlay
 
 pytestmark = [pytest.mark.emulator, pytest.mark.usefixtures("uncompiled")]
 
+UNTIED = {"tie_word_embeddings": False}  # Or a random model only repeats its last token.
 PROMPT = " ".join(f"w{token}" for token in range(3, 17))
 
 
@@ -93,12 +94,12 @@ class Tuned:
 
 @pytest.fixture(scope="module")
 def llama(tmp_path_factory):
-    return Tuned(saved(tmp_path_factory.mktemp("llama"), "llama"))
+    return Tuned(saved(tmp_path_factory.mktemp("llama"), "llama", **UNTIED))
 
 
 @pytest.fixture(scope="module")
 def quantised(tmp_path_factory):
-    return Tuned(saved(tmp_path_factory.mktemp("quantised"), "llama", 4))
+    return Tuned(saved(tmp_path_factory.mktemp("quantised"), "llama", 4, **UNTIED))
 
 
 def assert_proved(tuned):
@@ -165,7 +166,8 @@ def test_mlx_lm_generates_with_the_twin(request, name):
     model, twin, tokenizer, kit = request.getfixturevalue(name).patched()
     text = mlx_lm.generate(model, tokenizer, PROMPT, max_tokens=4)
     assert not any(piece.calls for piece in kit.pieces.values())
-    assert mlx_lm.generate(twin, tokenizer, PROMPT, max_tokens=4) == text != ""
+    assert mlx_lm.generate(twin, tokenizer, PROMPT, max_tokens=4) == text
+    assert len(set(text.split())) > 2
     assert all(piece.calls for piece in kit.pieces.values())
     assert twin.generate(tokenizer, PROMPT, max_tokens=1) == text.split()[0]
     assert (twin.original is model, isinstance(twin, type(model))) == (True, True)
@@ -292,7 +294,7 @@ def test_on_a_mac_the_models_time_decides(quantised, mac, monkeypatch, gain, fat
 
 
 def test_on_a_mac_too_little_memory_is_one_line(llama, mac, monkeypatch):
-    with pytest.raises(UsageError, match=r"too large to run here: its weights take 0\.000144 GB"):
+    with pytest.raises(UsageError, match=r"too large to run here: its weights take 0\.000164 GB"):
         MlxModels(mac, mac.apple_gpu(), 1000).adapter(llama.scenario).survey(Path("unused"))
 
     def refuse(*_, **__):
