@@ -275,6 +275,19 @@ def test_the_numbers_refute_a_pattern_that_is_mistaken(monkeypatch):
     assert layer(lambda x, w, u, g: (x @ w.T).tanh(), 1).served == [LINEAR]
 
 
+@pytest.mark.parametrize("shared", [False, True])
+def test_an_operands_cast_is_a_sites_own_unless_others_read_it(shared):
+    """The profile puts down all that a site does not own to what no task covers."""
+
+    def code(x, w, u, g):
+        wide = x.double()
+        return rms(wide, g).float() @ w.T, wide if shared else None
+
+    (site,) = layer(code, 1).sites
+    assert site.workload.norm == "rms"
+    assert ("double" in [node.target for node in site.nodes]) != shared
+
+
 def test_what_has_gradients_is_left():
     def backend(module, _):
         found.append(len(sites.find_sites(module)))

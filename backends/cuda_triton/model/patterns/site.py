@@ -38,7 +38,7 @@ class Site:
     nodes: tuple[Node, ...]
     """Those that the call stands for, which no other site has."""
     steps: tuple[Node, ...]
-    """`nodes` with the views of operands that they read, which others may read too."""
+    """`nodes` with the views and casts of operands that others read too."""
     inputs: tuple[Feed | float, ...]
     outputs: tuple[Feed, ...]
     """For each of the task's, the node that it replaces and the way to that node's layout."""
@@ -87,14 +87,10 @@ def site_of(match: Match) -> Site | None:
         if not (feed := _laid_out_as(node, operands)):
             return None
         outputs.append(feed)
-    views = set(operands)
-    for node in steps:
-        if (nodes.is_relabelling(node) or nodes.is_cast(node)) and nodes.first(node) in views:
-            views.add(node)
     return Site(
         workload,
         frozenset(name for name, size in sizes.items() if not isinstance(size, int)),
-        tuple(node for node in steps if node not in views),
+        _own(steps, operands),
         tuple(steps),
         tuple(feeds[each.name] for each in workload.inputs),
         tuple(outputs),
@@ -150,6 +146,18 @@ def _overlap(one: Node, other: Node) -> bool:
     starts = exact(example(node).storage_offset() for node in (one, other))
     near = not nodes.is_static(starts) or abs(starts[0] - starts[1]) < nodes.elements(one)
     return near and storages(one) == storages(other)
+
+
+def _own(steps: Sequence[Node], operands: Sequence[Node]) -> tuple[Node, ...]:
+    views = set(operands)
+    for node in steps:
+        if (nodes.is_relabelling(node) or nodes.is_cast(node)) and nodes.first(node) in views:
+            views.add(node)
+    own: set[Node] = set()
+    for node in reversed(steps):
+        if node not in views or not any(map(nodes.is_used, node.users.keys() - own)):
+            own.add(node)
+    return tuple(sorted(own))
 
 
 def _workload(match: Match, feeds: dict[str, Feed | float]) -> tuple[Task, dict[str, Any]] | None:
