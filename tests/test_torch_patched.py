@@ -179,6 +179,14 @@ def test_work_that_cannot_be_captured_still_runs(monkeypatch):
         assert [replayed() for _ in range(4)] == [1] * 4
 
 
+def test_work_that_waits_for_the_card_is_not_captured_and_says_so(monkeypatch):
+    tape_for_graphs(monkeypatch)
+    monkeypatch.setattr(f"{Replayed.__module__}.watching_for_waits", lambda work: (work(), True))
+    replayed = Replayed(lambda: 1, HOST, [], capture=True)
+    with pytest.warns(UserWarning, match="without a CUDA graph: it waits"):
+        assert ([replayed() for _ in range(4)], replayed.captured) == ([1] * 4, False)
+
+
 def test_a_forward_pass_gives_results_to_keep_and_writes_where_the_module_does(monkeypatch):
     tape_for_graphs(monkeypatch)
     forward = Forward(lambda x, by: {"y": x * by}, Way(), HOST)

@@ -2,8 +2,11 @@
 
 import collections
 import json
+import subprocess
+import sys
 from types import SimpleNamespace
 
+import msgspec
 import pytest
 
 torch = pytest.importorskip("torch")
@@ -18,12 +21,14 @@ from autoresearch.backends.cuda_triton.model.loading import Source  # noqa: E402
 from autoresearch.backends.cuda_triton.model.profiling import Tally  # noqa: E402
 from autoresearch.errors import UsageError  # noqa: E402
 from autoresearch.kernel import Kernel  # noqa: E402
-from autoresearch.model.record import Fate  # noqa: E402
+from autoresearch.model.record import Check, Error, Fate, PhaseProof, Placement  # noqa: E402
 from autoresearch.model.scenario import DECODE, PREFILL, Scenario  # noqa: E402
 from autoresearch.proof.prove import prove  # noqa: E402
 from autoresearch.search.progress import Observer  # noqa: E402
+from autoresearch.trial import Peer, Speedup  # noqa: E402
 
 from .scripted_model import InProcess  # noqa: E402
+from .support import ROOT, environment  # noqa: E402
 from .torch_models import ABSENT, BACKEND, HOST, LLAMA, library_kit, scenario  # noqa: E402
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -160,3 +165,19 @@ def test_work_on_the_card_goes_to_the_range_that_launched_it_however_late_it_run
     ]
     (trace := tmp_path / "trace.json").write_text(json.dumps({"traceEvents": events}))
     assert device_times(trace) == {"step": 14, "product": 12, "view": 0}
+
+
+def test_the_benchmarks_table_reads_a_proofs_own_fields(tmp_path):
+    rivals = [
+        Peer(name, us, Speedup(us / 900, 1.2, 3.5)) for name, us in (("a|b", 1260), ("eager", 2700))
+    ]
+    check = Check(None, Error(0.01, 0.02), Error(0.012, 0.02), {})
+    placements = [Placement("gemm", {}, "gemm", None, fate) for fate in (Fate.KEPT, Fate.WRONG)]
+    phase = msgspec.to_builtins(PhaseProof(DECODE, 1, placements, [check], None, 900, rivals))
+    use = {"prompt": 77, "calls": {"a": 5, "b": 0}, "generated": 9, "agreeing": [8, 7]}
+    record = {"row": "llama", "ended": "", "device": {"name": "card"}, "phases": [phase]}
+    (path := tmp_path / "r.jsonl").write_text(json.dumps(record | {"uses": [use]}))
+    command = [sys.executable, ROOT / "benchmarks/model.py", "table", path]
+    shown = subprocess.check_output(command, env=environment(), text=True)
+    assert r"0.900 | 2.700 | 1.260 (a\|b) | 1.40× (1.20 to 3.50) | 1 of 2 | 0.01 (0.012)" in shown
+    assert "| llama | 77 | 5, by 1 of 2 |  | 8 (7) of 9 |" in shown

@@ -1,12 +1,14 @@
 """The real command on a user's own model, with real kernels and a mock language model."""
 
 import json
+import subprocess
+import sys
 
 import pytest
 
 from . import scripted_judge
 from .model_server import ModelServer
-from .support import ROOT, cli, summary
+from .support import ROOT, cli, environment, summary
 
 pytestmark = [pytest.mark.slow, pytest.mark.no_gpu]
 
@@ -27,6 +29,22 @@ class Projection(torch.nn.Module):
 def build():
     return Projection().half(), torch.randn(80, WIDTH).half()
 """
+APPLYING = """
+import runpy, torch, autoresearch
+from autoresearch.backends.cuda_triton.backend import CudaTriton
+
+CudaTriton().runtime()  # Kernels then run in the interpreter.
+model, x = runpy.run_path("my nets/net.py")["build"]()
+fast = autoresearch.apply(model.eval(), "moved")
+with torch.no_grad():
+    torch.testing.assert_close(fast(x), model(x), atol=0.02, rtol=0.01)
+assert list(fast.kernel_calls.values()) == [1]
+"""
+
+
+def test_the_example_is_one_graph_without_a_card_too(tmp_path):
+    done = cli("model", f"model={ROOT}/examples/vision_block.py:build", "--plan", cwd=tmp_path)
+    assert (done.returncode, "breaks" in done.stdout + done.stderr) == (0, False)
 
 
 def test_a_factory_is_searched_rewritten_proved_moved_and_proved_again(tmp_path):
@@ -50,3 +68,4 @@ def test_a_factory_is_searched_rewritten_proved_moved_and_proved_again(tmp_path)
     (phase,) = json.loads((run / "proof.json").read_text())["phases"]
     assert [(each["fate"], each["calls"]) for each in phase["placements"]] == [("kept", 1)]
     assert phase["checks"][0]["error"]["overall"] < 1e-3
+    subprocess.run([sys.executable, "-c", APPLYING], cwd=tmp_path, env=environment(), check=True)

@@ -23,6 +23,12 @@ class _HostForCard(TorchFunctionMode):
         return func(*args, **kwargs)
 
 
+def stop_redirecting() -> None:
+    """From now on, a tensor that is asked for on the card is not made on the host."""
+    if isinstance(mode := torch.overrides._get_current_function_mode(), _HostForCard):
+        mode.__exit__(None, None, None)
+
+
 class StandIn:
     """Also serves as Triton's driver."""
 

@@ -42,7 +42,12 @@ class TorchModels:
             self.interpret()  # Before Dynamo imports Triton.
         from .adapter import TorchAdapter
 
-        return TorchAdapter(scenario, device)
+        adapter = TorchAdapter(scenario, device)
+        if device.type == "cpu":
+            from ..standin import stop_redirecting
+
+            stop_redirecting()  # Dynamo would trace that too, and break graphs that a card's keeps.
+        return adapter
 
     def patch(self, model: Any, kit: Kit, scenario: Scenario) -> Any:
         from .patched import patch

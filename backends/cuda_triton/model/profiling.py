@@ -116,22 +116,21 @@ class _Accountant(fx.Interpreter):
         self.extra_traceback = False
         self._tally = tally
         found = find_sites(module)
-        self._sites = [(site.workload, site.nodes) for site in found if not site.left]
+        self._sites: list[tuple[Account, Task, str]] = []
         self._owners: dict[fx.Node, Account] = {}
         for site in found:
             account = f"{site.workload.name} ({site.left})" if site.left else site.workload
+            self._sites.append((account, site.workload, _place(site.nodes)))
             self._owners |= dict.fromkeys(site.nodes, account)
             for node in sorted(set(site.steps) - set(site.nodes), reverse=True):
                 if node.users.keys() <= self._owners.keys():  # Such as a cast that goes with it.
                     self._owners[node] = account
-        self._uncounted = self._owners.keys() - {site.nodes[0] for site in found}
-        """A site that is left is one call, whatever its nodes."""
 
     def run(self, *args: Any, **keywords: Any) -> Any:
-        for workload, nodes in self._sites:
-            entry = self._tally.entries[workload]
+        for account, workload, place in self._sites:
+            entry = self._tally.entries[account]
             entry.calls += 1
-            entry.names.append(_place(nodes))
+            entry.names.append(place)
             entry.time_us += _LAUNCH_US + 1e6 * _NOMINAL.floor_seconds(workload)
         with self._tally.flops or contextlib.nullcontext():
             return super().run(*args, **keywords)
@@ -145,7 +144,7 @@ class _Accountant(fx.Interpreter):
 
     @contextlib.contextmanager
     def _entered(self, node: fx.Node, account: Account) -> Iterator[None]:
-        if not isinstance(account, str):
+        if node in self._owners:
             yield
             return
         counter = self._tally.flops
@@ -153,7 +152,7 @@ class _Accountant(fx.Interpreter):
         yield
         flops = counter.get_total_flops() - before if counter else 0
         entry = self._tally.entries[account]
-        entry.calls += node not in self._uncounted
+        entry.calls += 1
         if moved := _bytes_moved(node):
             seconds = max(moved / _NOMINAL.bytes_per_s, flops / _NOMINAL.flops_per_s)
             entry.time_us += _LAUNCH_US + 1e6 * seconds

@@ -52,7 +52,8 @@ class Replayed(Generic[T]):
         with _aside(self._device):
             if self._calls:
                 result, waited = watching_for_waits(self._work)
-                self._possible = not waited
+                if waited:
+                    self._give_up("it waits for the card")
             else:
                 result = self._work()
         self._calls, self._thread = self._calls + 1, threading.current_thread()
@@ -67,12 +68,14 @@ class Replayed(Generic[T]):
                     self._result = self._work()
             self._graph = graph
         except RuntimeError as error:
-            self._possible = False
-            cause = str(error).partition("\n")[0]
-            warnings.warn(f"this step runs without a CUDA graph: {cause}", stacklevel=1)
+            self._give_up(str(error).partition("\n")[0])
         for piece, calls in zip(self._pieces, before, strict=True):
             self._recorded.append((piece, piece.calls - calls))
             piece.calls = calls  # Recording a launch does not make it.
+
+    def _give_up(self, cause: str) -> None:
+        self._possible = False
+        warnings.warn(f"this step runs without a CUDA graph: {cause}", stacklevel=1)
 
 
 def watching_for_waits(work: Callable[[], T]) -> tuple[T, bool]:
