@@ -71,7 +71,7 @@ class Script:
             )
             for name, sites in self.sites.items()
         ]
-        return Survey("Scripted, 2 layers", True, phases, too_large=self.too_large)
+        return Survey("object, 2 layers", True, phases, too_large=self.too_large)
 
     def rivals(self, phase):
         return list(self.rival_ms)

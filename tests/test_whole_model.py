@@ -1,6 +1,7 @@
 """The engine's side of a whole model, against a scripted judge and a scripted model."""
 
 import dataclasses
+import itertools
 import json
 import os
 import re
@@ -90,7 +91,7 @@ def test_a_run_is_proved_against_the_best_rival_and_can_be_applied(script, capfd
     assert phase("decode")["tokens_per_s"] == pytest.approx(1000 / 0.7)
     assert [each["name"] for each in phase("decode")["rivals"]] == ["tuned", "compiled", "eager"]
     own, other = phase("prefill")["checks"]
-    assert (own["prompt"], other["prompt"], other["calls"][WIDE.label]) == (None, 21, 2)
+    assert (own["prompt"], other["prompt"], other["calls"]) == (None, 21, {WIDE.label: 2})
     assert (fates("prefill"), fates("decode")) == (["kept", "no_gain"], ["kept"] * 3)
     shown, page = capfd.readouterr().out, (RUN / "report.html").read_text()
     for text in (shown, page):
@@ -102,6 +103,11 @@ def test_a_run_is_proved_against_the_best_rival_and_can_be_applied(script, capfd
         kit = autoresearch.apply(object(), str(moved))
     assert (kit.find(HEAD, "decode").workload, kit.find(HEAD, "prefill")) == (HEAD, None)
     assert kit.find(WIDE.resized({"m": 77}), "prefill").workload == WIDE
+    survey = (moved / "survey.json").read_text()
+    (moved / "survey.json").write_text(survey.replace("object,", "Llama,"))
+    with pytest.warns(UserWarning, match="proved on a Llama, and nothing is proved of a dict"):
+        autoresearch.apply({}, moved)
+    (moved / "survey.json").write_text(survey)
     script.versions["zoo"] = "2"
     with pytest.warns(UserWarning, match=r"zoo 1 \(now 2\)"):
         autoresearch.apply(object(), moved)
@@ -187,6 +193,21 @@ def test_a_model_that_loses_to_a_rival_says_so_when_it_is_applied(script):
     with pytest.warns(UserWarning, match="slower in decode than tuned") as heard:
         autoresearch.apply(object(), RUN)
     assert heard[0].filename == __file__
+
+
+@pytest.mark.parametrize("rival", ["eager", "compiled"])
+def test_a_rival_that_fails_while_timed_is_not_held_against_the_kernels(script, monkeypatch, rival):
+    usual, calls = script.sample, itertools.count()
+
+    def sample(entrant, phase):
+        if entrant == rival and next(calls) > 2:
+            raise RuntimeError("it broke")
+        return usual(entrant, phase)
+
+    script.sites = {"decode": [HEAD]}
+    monkeypatch.setattr(script, "sample", sample)
+    assert (model(), fates("decode"), len(phase("decode")["rivals"])) == (0, ["kept"], 2)
+    assert summary(RUN)["warnings"][0].startswith(f"{rival} does not run in decode")
 
 
 def test_a_kernel_that_a_resume_rejects_leaves_the_model(script, monkeypatch):
@@ -277,7 +298,7 @@ def test_eight_minutes_reach_all_of_decoding_and_leave_time_to_prove(
     builds = {"tuned": 75, (): 0}  # With no kernels, the model is the rival's build.
     script.on_build = lambda key: now.__setitem__(0, now[0] + builds.get(key, 30))
     script.rivals = lambda phase: ["tuned", "compiled"] if phase == "decode" else ["compiled"]
-    for name, seconds in {"baseline": 10, "quick": 0.4, "retime": 0.4, "full": 12}.items():
+    for name, seconds in {"baseline": 5, "quick": 0.4, "retime": 0.4, "full": 8}.items():
         taking(seconds, scripted_judge.Examiner, name)
     ship(monkeypatch, gains=[1 - step / 1e5 for step in range(200)])
     decode, prefill = ([HEAD.resized({"m": m, "n": n}) for n in range(1, 7)] for m in (1, 30))

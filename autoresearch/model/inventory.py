@@ -169,7 +169,7 @@ class Survey:
     """What an adapter finds in a whole model."""
 
     description: str
-    """Such as `LlamaForCausalLM, 1.24 B parameters, bfloat16`."""
+    """Such as `LlamaForCausalLM, 1.24 B parameters, bfloat16`: first its class or model_type."""
     measured: bool
     """False if the times are estimates."""
     phases: list[Phase]

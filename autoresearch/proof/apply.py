@@ -15,7 +15,7 @@ from autoresearch.store.folder import RunFolder, holds_run, stored_proof, stored
 def apply(model: Any, path: Path) -> Any:
     if not holds_run(path):
         raise UsageError(f"{path} holds no run: make one with `python -m autoresearch model`")
-    if stored_survey(path) is None:
+    if (survey := stored_survey(path)) is None:
         raise UsageError(f"{path} is not a whole model's run: import its best.py instead")
     if (proof := stored_proof(path)) is None:
         raise UsageError(f"{path} has no proof yet: run `python -m autoresearch model run={path}`")
@@ -33,6 +33,10 @@ def apply(model: Any, path: Path) -> Any:
     models, here = backend.models(), backend.describe()
     for text in _differences(proof.device, here, here.versions | models.versions):
         warnings.warn(f"{path} {text}", stacklevel=3)
+    names = {getattr(model, "model_type", None), *(each.__name__ for each in type(model).__mro__)}
+    if (kind := survey.description.partition(",")[0]) not in names:
+        text = f"{path} was proved on a {kind}, and nothing is proved of a {type(model).__name__}"
+        warnings.warn(text, stacklevel=3)
     for phase in proof.phases:
         if phase.verdict == "slower":
             text = f"{path} was slower in {phase.name} than {phase.rivals[0].name}: use that"

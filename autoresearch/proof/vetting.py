@@ -30,6 +30,11 @@ _HOPELESS = 0.75
 _ROUNDS, RACE_S = 40, 4.0
 
 
+class _RivalFailed(Exception):
+    def __init__(self, name: str, failure: Rejection) -> None:
+        self.name, self.failure = name, failure
+
+
 class Vetting:
     def __init__(
         self,
@@ -113,6 +118,10 @@ class Vetting:
         while self._is_timed and self.proof.time_us is None:
             with self._timing():
                 self._measure()
+        kept = {each.label for each in self._kept}
+        for check in self.proof.checks:  # That at another length may have had more kernels.
+            for label in check.calls.keys() - kept:
+                del check.calls[label]
 
     @property
     def _is_timed(self) -> bool:
@@ -230,6 +239,11 @@ class Vetting:
         """A fault that shows only now and then cannot be traced to one kernel."""
         try:
             yield
+        except _RivalFailed as rival:
+            self._rivals.remove(rival.name)
+            if not self._rivals:
+                raise self._stage.unusable("be timed", rival.failure) from None
+            self._warn_of(rival.name, rival.failure)
         except Rejection as failure:
             if failure.status is Status.OUT_OF_MEMORY or not self._kept:
                 raise self._stage.unusable("be timed", failure) from None
@@ -242,10 +256,13 @@ class Vetting:
         try:
             self._stage.warm(rival, self._phase)
         except Rejection as failure:
-            self._observer.warning(f"{rival} does not run in {self._phase}: {gist(failure)}")
+            self._warn_of(rival, failure)
             return False
         self._observer.note(f"{self._phase}: built {rival} in {time.monotonic() - start:.0f} s")
         return True
+
+    def _warn_of(self, rival: str, failure: Rejection) -> None:
+        self._observer.warning(f"{rival} does not run in {self._phase}: {gist(failure)}")
 
     def _try_without(self, group: Kernels) -> None:
         """They stay only if the model is measurably slower without them."""
@@ -276,15 +293,23 @@ class Vetting:
     def _race(self, entrants: Sequence[str | Choice]) -> list[list[float]]:
         self._observer.doing(f"{self._phase}: timing the model")
         for entrant in entrants:
-            self._stage.warm(entrant, self._phase)
+            self._sample(entrant)  # It may have to be built.
         times: list[list[float]] = [[] for _ in entrants]
         end = time.monotonic() + RACE_S
         for rounds in range(_ROUNDS):
             if rounds >= 2 * FEWEST_PAIRS and time.monotonic() > end:
                 break
             for place in random.sample(range(len(entrants)), len(entrants)):
-                times[place].append(self._stage.sample(entrants[place], self._phase))
+                times[place].append(self._sample(entrants[place]))
         return times
+
+    def _sample(self, entrant: str | Choice) -> float:
+        try:
+            return self._stage.sample(entrant, self._phase)
+        except Rejection as failure:
+            if isinstance(entrant, str):
+                raise _RivalFailed(entrant, failure) from None
+            raise
 
 
 def _no_gain(count: int, gain: Speedup) -> str:
