@@ -40,6 +40,7 @@ class Budget(_Group):
     usd: Any = AUTO
     tokens: int | None = None
     replies: int | None = None
+    build_minutes: float = 10
 
     def __post_init__(self) -> None:
         for name, value in (("minutes", self.minutes), ("usd", self.usd)):
@@ -52,8 +53,10 @@ class Budget(_Group):
         """Whether the user has left the amount of tuning to us."""
         return self.minutes == AUTO and self.trials is None
 
-    def seconds(self, workloads: int, *, with_model: bool) -> float:
-        usual = workloads * (30 if with_model else 1.5)
+    def seconds(self, workloads: int | None, *, with_model: bool) -> float:
+        """`workloads` is None for a whole model, which searches only as many as it can afford."""
+        each, whole = (30, 30) if with_model else (1.5, 8)
+        usual = whole if workloads is None else workloads * each
         return 60 * (usual if self.minutes == AUTO else self.minutes or math.inf)
 
     @property

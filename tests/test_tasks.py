@@ -1,6 +1,8 @@
 """The tasks' references, counts and sizes, and what the engine makes of their operands."""
 
+import copy
 import math
+import re
 import secrets
 
 import numpy as np
@@ -13,14 +15,18 @@ from autoresearch.backends.cuda_triton.backend import CudaTriton
 from autoresearch.cli import config
 from autoresearch.export.best import standalone
 from autoresearch.judge import cases, referee
-from autoresearch.judge.loader import Loaded
 from autoresearch.judge.mailbox import Mailbox, create_mailbox, roll_into
 from autoresearch.judge.values import DISTRIBUTIONS
 from autoresearch.kernel import Candidate, Kernel
+from autoresearch.loader import Loaded, with_mutable_inputs
 from autoresearch.numpy_arrays import NumpyArrays
 from autoresearch.task import Operand
 from autoresearch.tasks import attention, cross_entropy, swiglu_mlp
+from autoresearch.tasks.fused_linear import ACTIVATIONS, FusedLinear
+from autoresearch.tasks.fused_qkv import FusedQkv
+from autoresearch.tasks.fused_quant_linear import FusedQuantLinear
 
+from . import task_models
 from .task_models import drawn, widened
 
 CARD = Device("a card", True, 80 << 30, [], {}, {})
@@ -29,6 +35,15 @@ SMALL = [
     variant.resized(task.awkward_sizes()[0])
     for task in USUAL.values()
     for variant in (task, *task.variants())
+]
+EVERY_PART = {"norm": "rms", "bias": True, "gate": True, "residual": True}
+SMALL += [
+    *(
+        FusedLinear(m=3, n=7, k=45, dtype="float16", activation=a, **EVERY_PART)
+        for a in ACTIVATIONS
+    ),
+    FusedQkv(m=3, n_q=7, n_kv=5, k=45, dtype="float16", norm="layer", bias=True),
+    FusedQuantLinear(m=3, n=7, k=128, dtype="float16", format="affine8", **EVERY_PART),
 ]
 
 
@@ -78,6 +93,14 @@ def by_torch(task, *inputs):
                 for q, k, v, length in zip(x, *rest, strict=True)
             ]
             return [torch.stack(each)]
+        case "fused_quant_linear":
+            dense, operands = task_models.dequantised(task, set(), *inputs)
+            return by_torch(dense, *operands)
+        case "fused_linear" | "fused_qkv" | "attention_step":
+            framework = catalogue.baselines(CudaTriton(), task)[0]
+            run = Loaded(framework, {}).bind(Candidate(framework, {}), task)
+            result = with_mutable_inputs(run, task)(x, *copy.deepcopy(rest))
+            return result if type(result) is tuple else [result]
 
 
 @pytest.mark.triton
@@ -106,7 +129,9 @@ def test_the_referee_rules_alike_in_small_chunks(workload, tmp_path, monkeypatch
         after = mailbox.fetch(workload, "inputs")
         assert sum(map(np.count_nonzero, map(np.not_equal, before, after))) == 1
     roll_into(workload, before, after, 12345)
-    expected = workload.reference(arrays.xp, *widened(before, np.float64), *dealt.scalars.values())
+    names = (operand.name for operand in workload.array_inputs)
+    named = dict(zip(names, widened(before, np.float64), strict=True)) | dealt.scalars
+    expected = workload.reference(arrays.xp, *(named[each.name] for each in workload.inputs))
     for module in (referee, attention, cross_entropy, swiglu_mlp):
         monkeypatch.setattr(module, "CHUNK_ELEMENTS", 1000)
     mailbox.post(workload, "outputs", [output.value for output in expected])
@@ -116,7 +141,8 @@ def test_the_referee_rules_alike_in_small_chunks(workload, tmp_path, monkeypatch
     mailbox.open(workload, "outputs")[-1].reshape(-1)[-1] += 1
     for repeated in (False, None):  # Repeating a wrong answer does not make it right.
         ruling = judge.rule(0, 12345)
-        assert (ruling.repeated, "off in 1 of" in ruling.complaint) == (repeated, True)
+        assert ruling.repeated == repeated
+        assert re.search("off in 1 of|changed in 1 elements", ruling.complaint)
 
 
 def test_packed_integers_roll_by_whole_rows():

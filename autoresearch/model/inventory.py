@@ -4,9 +4,11 @@ import dataclasses
 import os
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Self
 
+from autoresearch import shipped
 from autoresearch.task import Option, Sizes, Task
 
 
@@ -113,3 +115,74 @@ def merged(omissions: list[Omission]) -> list[Omission]:
         for reason, group in groups.items()
     ]
     return sorted(sums, key=lambda omission: -omission.bytes)
+
+
+@dataclass(frozen=True)
+class Site:
+    """The calls of one workload in a step of one phase."""
+
+    task: str
+    values: dict[str, Option]
+    """Every size and option, and the dtype."""
+    calls: int
+    time_us: float
+    """Of all those calls in the original, or their estimate."""
+    names: list[str]
+    """Where the model makes them, such as `model.layers.0.mlp`."""
+
+    @classmethod
+    def of(cls, workload: Task, calls: int, time_us: float, names: list[str]) -> Self:
+        values = workload.sizes | workload.options | {"dtype": workload.dtype}
+        return cls(workload.name, values, calls, time_us, names)
+
+    @cached_property
+    def workload(self) -> Task:
+        return shipped.workload(self.task, self.values)
+
+
+@dataclass(frozen=True)
+class Rest:
+    """Work in a step that no task covers."""
+
+    what: str
+    calls: int
+    time_us: float
+
+
+@dataclass(frozen=True)
+class Phase:
+    name: str
+    tokens: int
+    """That a step takes in or makes, over the whole batch; 0 for a model that has none."""
+    sites: list[Site]
+    rest: list[Rest]
+    """With the sites, all of a step's time on the device."""
+    peak_bytes: int | None = None
+
+    @property
+    def time_us(self) -> float:
+        return sum(s.time_us for s in self.sites) + sum(each.time_us for each in self.rest)
+
+
+@dataclass(frozen=True)
+class Survey:
+    """What an adapter finds in a whole model."""
+
+    description: str
+    """Such as `LlamaForCausalLM, 1.24 B parameters, bfloat16`: first its class or model_type."""
+    measured: bool
+    """False if the times are estimates."""
+    phases: list[Phase]
+    warnings: list[str] = dataclasses.field(default_factory=list)
+    too_large: str | None = None
+    """The complaint, for a model that could be listed without its weights but cannot be run."""
+
+    def narrowed(self, excuse: Callable[[Site], str | None]) -> Self:
+        """With the sites that have an excuse among the rest."""
+        phases = []
+        for phase in self.phases:
+            reasons = [(site, excuse(site)) for site in phase.sites]
+            sites = [site for site, reason in reasons if not reason]
+            more = [Rest(reason, site.calls, site.time_us) for site, reason in reasons if reason]
+            phases.append(dataclasses.replace(phase, sites=sites, rest=phase.rest + more))
+        return dataclasses.replace(self, phases=phases)

@@ -23,6 +23,12 @@ class _HostForCard(TorchFunctionMode):
         return func(*args, **kwargs)
 
 
+def stop_redirecting() -> None:
+    """From now on, a tensor that is asked for on the card is not made on the host."""
+    if isinstance(mode := torch.overrides._get_current_function_mode(), _HostForCard):
+        mode.__exit__(None, None, None)
+
+
 class StandIn:
     """Also serves as Triton's driver."""
 
@@ -37,7 +43,7 @@ class StandIn:
             (torch.cuda, "synchronize", lambda *_, **__: None),
             (torch.cuda, "is_current_stream_capturing", lambda: False),
             (torch.cuda, "device", lambda *_: contextlib.nullcontext()),
-            (torch.Tensor, "is_cuda", True),
+            (torch.Tensor, "is_cuda", property(lambda _: True)),  # Dynamo needs a descriptor.
             (torch.Tensor, "get_device", lambda _: 0),
             # With nothing to time, `triton.autotune` takes its first configuration.
             (Autotuner, "_bench", lambda *_, **__: [0.0, 0.0, 0.0]),

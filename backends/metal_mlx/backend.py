@@ -1,5 +1,6 @@
 """The parent's view of this backend. MLX and the emulator are imported only in child processes."""
 
+import functools
 import importlib.util
 import os
 import platform
@@ -8,7 +9,7 @@ import tempfile
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import psutil
 
@@ -30,6 +31,9 @@ from autoresearch.trial import Status
 
 from .gpu import Gpu
 
+if TYPE_CHECKING:
+    from autoresearch.model.adapter import Models
+
 _CACHE = "AUTORESEARCH_METAL_CACHE"
 
 
@@ -50,7 +54,7 @@ class MetalMlx(Backend):
         return variables | ({_CACHE: str(cache)} if cache else {})
 
     def describe(self) -> Device:
-        gpu = self.gpu()
+        gpu = self._gpu_as_it_is()
         from . import device
 
         if self.is_present():
@@ -85,6 +89,14 @@ class MetalMlx(Backend):
 
         return MetalRuntime(gpu)
 
+    def models(self) -> "Models":
+        gpu = self._gpu_as_it_is()
+        from .model.models import MlxModels
+
+        if self.is_present():
+            return MlxModels(self, gpu, self.device_info()["max_recommended_working_set_size"])
+        return MlxModels(self, gpu, psutil.virtual_memory().total)
+
     def call(self, run: Run, inputs: Inputs, *, library: bool) -> Call:
         from .runtime import call
 
@@ -103,10 +115,9 @@ class MetalMlx(Backend):
 
     def gpu(self) -> Gpu:
         """Where launches go. Raises `UsageError` if something must be installed."""
-        self._require_packages()
+        gpu = self._gpu_as_it_is()
         from .device import limit_cache
 
-        gpu = self.apple_gpu() if self.is_present() else self.emulated_gpu()
         limit_cache(gpu)
         return gpu
 
@@ -124,8 +135,7 @@ class MetalMlx(Backend):
         from .device import usable_memory
         from .emulator import CannotEmulate, Emulator, KernelFault
 
-        # A process that is given no cache launches no kernel.
-        emulator = Emulator(Path(os.environ.get(_CACHE) or tempfile.gettempdir()))
+        emulator = Emulator(Path(os.environ.get(_CACHE) or _own_cache().name))
         return Gpu(
             emulator.metal_kernel,
             usable_memory(psutil.virtual_memory().total),
@@ -134,6 +144,11 @@ class MetalMlx(Backend):
             checks_memory=True,
             errors={KernelFault: Status.WRONG, CannotEmulate: Status.NOT_RUN},
         )
+
+    def _gpu_as_it_is(self) -> Gpu:
+        """For what `apply` calls in the user's own process, whose cache is not ours to limit."""
+        self._require_packages()
+        return self.apple_gpu() if self.is_present() else self.emulated_gpu()
 
     def _require_packages(self) -> None:
         if self.is_present():
@@ -155,3 +170,9 @@ class MetalMlx(Backend):
             raise UsageError(
                 f"mlx does not load: reinstall it, or use backend=cpu_c: {error}"
             ) from None
+
+
+@functools.cache
+def _own_cache() -> tempfile.TemporaryDirectory[str]:
+    """For a process that is given none. It lasts as long as the process."""
+    return tempfile.TemporaryDirectory(prefix="autoresearch-")
