@@ -327,8 +327,9 @@ def test_an_8_gb_m1_is_described_and_its_memory_shared_out(mac):
     found = backend.describe()
     assert (found.name, found.timed, found.warnings) == ("Apple M1", True, [])
     assert (found.memory_bytes, found.traits["generation"]) == (4 << 30, 13)
-    assert mac.cache_limits == [512 << 20]
+    assert mac.cache_limits == []  # `apply` describes the device in the user's own process.
     assert backend.gpu().metal_kernel is mx.fast.metal_kernel
+    assert mac.cache_limits == [512 << 20]
 
 
 @pytest.mark.parametrize("task", config.choices("task"))

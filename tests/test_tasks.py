@@ -138,7 +138,8 @@ def test_the_referee_rules_alike_in_small_chunks(workload, tmp_path, monkeypatch
     assert judge.rule(0, 12345) == referee.Ruling(None, None)
     assert judge.rule(0, 12345) == referee.Ruling(None, True)
     monkeypatch.setattr(judge, "_library", lambda _: [output.value for output in expected])
-    mailbox.open(workload, "outputs")[-1].reshape(-1)[-1] += 1
+    last = mailbox.open(workload, "outputs")[-1].reshape(-1)
+    last[-1] += 1 + np.abs(last).max()  # In a gated product, 1 may be only a rounding.
     for repeated in (False, None):  # Repeating a wrong answer does not make it right.
         ruling = judge.rule(0, 12345)
         assert ruling.repeated == repeated

@@ -56,7 +56,7 @@ def _in_empty_folder(tmp_path, monkeypatch):
         (CPU + "+task.rows=4", "unknown key 'task.rows'"),
         (CPU + "budget.minute=4", "did you mean 'budget.minutes'"),
         (CPU + "budget.minutes=0", "must be a number above zero"),
-        (CPU + "budget=5", "set one of budget.minutes, budget.replies"),
+        (CPU + "budget=5", "set one of budget.build_minutes, budget.minutes"),
         (CPU + "judge.call_seconds=1e30", "under 1e9"),
         (CPU + "judge.memory_gb=0.01", "a worker has too little memory"),
         (CPU + "hydra.mode=MULTIRUN", "give -m to sweep"),
