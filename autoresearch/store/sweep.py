@@ -1,0 +1,125 @@
+"""A sweep's folder: a subfolder a job, each with its record. docs/run-format.md describes it.
+
+No file is shared between jobs, so they need no lock, whichever machines they run on.
+"""
+
+import dataclasses
+import enum
+import os
+import socket
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+import msgspec
+import psutil
+
+from autoresearch.errors import UsageError
+from autoresearch.store.files import read_json, replace_file
+
+FORMAT = 1
+SWEEP, JOB, LOG = "sweep.json", "job.json", "job.log"
+
+
+class State(enum.StrEnum):
+    PENDING = "pending"
+    RUNNING = "running"
+    INTERRUPTED = "interrupted"
+    DONE = "done"
+    FAILED = "failed"
+
+
+@dataclass(frozen=True)
+class Process:
+    host: str
+    pid: int
+
+    @classmethod
+    def own(cls) -> Self:
+        return cls(socket.gethostname(), os.getpid())
+
+    @property
+    def is_gone(self) -> bool:
+        """False for another machine's, of which we know nothing."""
+        return self.host == socket.gethostname() and not psutil.pid_exists(self.pid)
+
+
+@dataclass(frozen=True)
+class Job:
+    name: str
+    """Of its subfolder, which is a run's folder once the search has begun."""
+    number: int
+    settings: dict[str, str]
+    """Its overrides, by key, with no quoting."""
+    state: State = State.PENDING
+    message: str = ""
+    """One line: the verdict if it is done, and the cause if it failed."""
+    objective: float | None = None
+    """The speedup over the best library; the geometric mean, if there are several shapes."""
+    device: str | None = None
+    """Which of the machine's devices it was given."""
+    process: Process | None = None
+
+
+@dataclass(frozen=True)
+class _Version:
+    format: int
+
+
+@dataclass(frozen=True)
+class _Identity(_Version):
+    command: list[str]
+
+
+@dataclass(frozen=True)
+class Sweep:
+    path: Path
+    command: list[str]
+    """The words after `python -m autoresearch` that last ran it."""
+    jobs: list[Job]
+
+    @property
+    def varied(self) -> list[str]:
+        """The keys that tell its jobs apart."""
+        keys = dict.fromkeys(key for job in self.jobs for key in job.settings)
+        return [key for key in keys if len({job.settings.get(key) for job in self.jobs}) > 1]
+
+    def folder(self, job: Job) -> Path:
+        return self.path / job.name
+
+
+def holds_sweep(path: Path) -> bool:
+    return os.path.isfile(path / SWEEP)
+
+
+def stored_command(path: Path) -> list[str]:
+    if read_json(path / SWEEP, _Version).format > FORMAT:
+        raise UsageError(f"{path} is from a newer autoresearch: upgrade to open it")
+    return read_json(path / SWEEP, _Identity).command
+
+
+def read_sweep(path: Path) -> Sweep:
+    """Safe while the sweep runs."""
+    command = stored_command(path)
+    jobs = filter(None, map(read_job, path.iterdir()))
+    return Sweep(path, command, sorted(jobs, key=lambda job: (job.number, job.name)))
+
+
+def read_job(folder: Path) -> Job | None:
+    if not os.path.isfile(folder / JOB):
+        return None
+    job = dataclasses.replace(read_json(folder / JOB, Job), name=folder.name)
+    killed = job.state is State.RUNNING and job.process and job.process.is_gone
+    return dataclasses.replace(job, state=State.INTERRUPTED) if killed else job
+
+
+def keep_command(path: Path, command: list[str]) -> None:
+    _write(path / SWEEP, _Identity(FORMAT, command))
+
+
+def keep_job(path: Path, job: Job) -> None:
+    _write(path / job.name / JOB, job)
+
+
+def _write(path: Path, record: object) -> None:
+    replace_file(path, msgspec.json.format(msgspec.json.encode(record)))
