@@ -16,6 +16,7 @@ import datetime
 import fnmatch
 import json
 import math
+import os
 import statistics
 import subprocess
 import sys
@@ -138,6 +139,7 @@ def launch(
                 [sys.executable, "-m", "autoresearch", *settings],
                 stdout=output,
                 stderr=output,
+                env=os.environ | {"AUTORESEARCH_LIBRARY": "off"},
                 timeout=seconds if math.isfinite(seconds) else None,
             )
         except subprocess.TimeoutExpired:

@@ -7,6 +7,7 @@ writes working kernels of several designs, and now and then a broken one, a dupl
 """
 
 import json
+import os
 import random
 import statistics
 import subprocess
@@ -86,6 +87,7 @@ def main(folder: Path, trials: int) -> None:
                 *("llm.input_price=0", "llm.output_price=0"),
             ],
             stdout=subprocess.DEVNULL,
+            env=os.environ | {"AUTORESEARCH_LIBRARY": "off"},
         )
         parent, journal = psutil.Process(search.pid), folder / "trials.jsonl"
         while search.poll() is None:

@@ -14,6 +14,7 @@ import concurrent.futures
 import datetime
 import json
 import multiprocessing
+import os
 import subprocess
 import sys
 import time
@@ -114,7 +115,8 @@ def measure(name: str, folder: Path, options: argparse.Namespace) -> Record:
     start = time.monotonic()
     with log.open("wb") as output:
         command = [sys.executable, "-m", "autoresearch", "model", *words]
-        subprocess.call(command, stdout=output, stderr=output)
+        environment = os.environ | {"AUTORESEARCH_LIBRARY": "off"}
+        subprocess.call(command, stdout=output, stderr=output, env=environment)
     if not (stored := folder / "run" / "proof.json").is_file():
         raise UsageError(f"{name} ended without a proof: {catalogue.last_line(log)}")
     proof = json.loads(stored.read_bytes())

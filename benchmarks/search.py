@@ -47,6 +47,7 @@ def main(folder: Path, settings: list[str]) -> None:
     with tempfile.TemporaryDirectory() as cold:
         caches = ("TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "CUDA_CACHE_PATH")
         environment = os.environ | {name: f"{cold}/{name}" for name in caches}
+        environment["AUTORESEARCH_LIBRARY"] = "off"
         start = time.monotonic()
         command = [sys.executable, "-m", "autoresearch", f"run={folder}", *settings]
         search = psutil.Popen(command, env=environment)

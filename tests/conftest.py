@@ -1,4 +1,5 @@
 import importlib.util
+import os
 import sys
 
 import pytest
@@ -13,6 +14,9 @@ from autoresearch.judge.lab import Lab
 from . import scripted_judge
 from .simulated_mac import SimulatedMac
 from .support import JUDGE
+
+# No test, and no process that one starts, may read or fill the user's kernel library.
+os.environ["AUTORESEARCH_LIBRARY"] = "off"
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=60)
 settings.load_profile("seeded")
