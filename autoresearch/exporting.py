@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Protocol, TypeAlias
+from typing import ClassVar, Protocol, TypeAlias, runtime_checkable
 
 from autoresearch.backend import Device
 from autoresearch.kernel import Candidate
@@ -21,6 +21,10 @@ class Winner:
     candidate: Candidate
     device: Device
     measurement: Measurement | None
+    file: Path = Path("best.py")
+    """Of the run's folder. Winners that share one were verified together."""
+    lost: bool = False
+    """To the framework's own operation, which that file calls in its place."""
 
     def against(self, library: str) -> Peer | None:
         """None unless the two were timed in turn."""
@@ -30,10 +34,25 @@ class Winner:
         return next((rival for rival in rivals if rival.name == library), None)
 
 
-class Format(Protocol):
-    """`paths` are those of the command line. Both methods raise `UsageError`."""
+@dataclass(frozen=True)
+class Request:
+    paths: Mapping[str, Path]
+    """Those of the command line. Left out, `out` is a folder in the run's, named as the format."""
+    name: str | None = None
 
-    def write(self, winners: Sequence[Winner], paths: Mapping[str, Path], say: Say) -> bool:
+
+class Format(Protocol):
+    """Several backends may each have a format of one name. The run's own backend's is used."""
+
+    keys: ClassVar[tuple[str, ...]]
+    """What it takes besides `run` and `format`: some of `out`, `name` and `checkout`."""
+
+    def write(self, winners: Sequence[Winner], request: Request, say: Say) -> bool:
         """Says what becomes of each winner. Returns False, and writes nothing, if none suits."""
 
-    def undo(self, paths: Mapping[str, Path], say: Say) -> None: ...
+
+@runtime_checkable
+class Undoable(Protocol):
+    """A format that changes the user's own files, and so also takes `undo=true`."""
+
+    def undo(self, request: Request, say: Say) -> None: ...

@@ -371,7 +371,7 @@ def test_a_failed_write_changes_neither_file(tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("words", "message"),
     [
-        ("run=run checkout=llama", "export needs a format: format=ggml"),
+        ("run=run checkout=llama", "export needs a format: format="),
         ("run=run checkout=llama format=gguf", "did you mean 'ggml'"),
         ("format=ggml checkout=llama", "export needs a run"),
         ("format=ggml run=run", "needs checkout=PATH"),

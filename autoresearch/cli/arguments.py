@@ -14,7 +14,7 @@ _LITERAL = {
     "check": ("kernel",),
     "brief": ("run",),
     "submit": ("run", "kernel", "start", "note"),
-    "export": ("run", "checkout"),
+    "export": ("run", "checkout", "out"),
     "model": ("model", "run"),
     "doctor": (),
     "list": ("kernel",),

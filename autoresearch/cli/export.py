@@ -1,41 +1,15 @@
-"""The export command: finds a run's winners, and hands them to a format. It needs no device."""
+"""The export command: hands a run's winners to a format. It needs no device."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass, field
-from pathlib import Path
+from collections.abc import Mapping
 
 from autoresearch.cli import config
-from autoresearch.cli.arguments import Arguments, uninterpolated
+from autoresearch.cli.arguments import Arguments
 from autoresearch.cli.display import Display
+from autoresearch.cli.winners import runs_by_backend, winners
 from autoresearch.errors import UsageError, unknown
-from autoresearch.exporting import Say, Winner
-from autoresearch.kernel import Candidate
-from autoresearch.store.files import read_json
-from autoresearch.store.folder import RunFolder, holds_run
-from autoresearch.task import Option, Sizes
+from autoresearch.exporting import Format, Request, Undoable
 
-_KEYS = ("format", "undo")
-
-
-@dataclass(frozen=True)
-class _Best:
-    trial: int | None = None
-    file: str | None = None
-
-
-@dataclass(frozen=True)
-class _Workload:
-    task: str
-    sizes: Sizes
-    dtype: str
-    options: dict[str, Option]
-    best: _Best
-
-
-@dataclass(frozen=True)
-class _Summary:
-    backend: str
-    workloads: list[_Workload] = field(default_factory=list)
+_KEYS = ("format", "run", "out", "name", "checkout", "undo")
 
 
 def export(arguments: Arguments) -> int:
@@ -43,62 +17,45 @@ def export(arguments: Arguments) -> int:
         raise UsageError(f"export takes no {arguments.flags[0]}")
     keys = {key: value.lower() for key, _, value in (o.partition("=") for o in arguments.overrides)}
     for key in keys.keys() - _KEYS:
-        raise unknown("key", key, [*_KEYS, "run", "checkout"])
-    backends = config.backends()
-    owners = {name: owner for owner, backend in backends.items() for name in backend.export_formats}
-    if (name := keys.get("format")) is None:
-        raise UsageError(f"export needs a format: format={'|'.join(owners)}")
-    if name not in owners:
-        raise unknown("format", name, owners)
+        raise unknown("key", key, _KEYS)
+    formats = {owner: backend.export_formats for owner, backend in config.backends().items()}
+    name, owners = _chosen(keys.get("format"), formats)
+    example, say = next(iter(owners.values())), Display().say
+    taken = {"format", "run", *example.keys, *["undo"] * isinstance(example, Undoable)}
+    for key in sorted({*keys, *arguments.paths} - taken):
+        raise UsageError(f"format={name} takes no {key}=, only {'= and '.join(example.keys)}=")
     if (undo := keys.get("undo", "false")) not in ("true", "false"):
         raise UsageError(f"undo={undo} must be true or false")
-    chosen, say = backends[owners[name]].export_formats[name], Display().say
-    if undo == "true":
-        chosen.undo(arguments.paths, say)
+    if undo == "true" and isinstance(example, Undoable):
+        example.undo(Request(arguments.paths), say)
         return 0
     if (path := arguments.paths.get("run")) is None:
         raise UsageError(f"export needs a run, such as: export run=runs/NAME format={name}")
-    winners = [winner for run in _runs(path) for winner in _winners(run, name, owners[name], say)]
-    return 0 if chosen.write(winners, arguments.paths, say) else 1
+    runs = runs_by_backend(path, say)
+    for backend, (run, *_) in runs.items():
+        if backend not in formats:
+            raise UsageError(f"{run} is a run of backend={backend}, which is not installed")
+        if backend not in owners:
+            has = f"; it has format={'|'.join(formats[backend])}" if formats[backend] else ""
+            raise UsageError(
+                f"{run} is a run of backend={backend}, and format={name} is for "
+                f"{' and '.join(owners)}{has}"
+            )
+    if len(runs) > 1:
+        raise UsageError(f"{path} has runs of {' and '.join(runs)}: export its folders one by one")
+    chosen = owners[next(iter(runs))] if runs else example
+    found = [winner for each in runs.values() for run in each for winner in winners(run, say)]
+    request = Request({"out": path / name} | arguments.paths, keys.get("name"))
+    return 0 if chosen.write(found, request, say) else 1
 
 
-def _as_text(settings: dict[str, Option]) -> dict[str, Option]:
-    return {k: uninterpolated(v) if isinstance(v, str) else v for k, v in settings.items()}
-
-
-def _runs(path: Path) -> list[Path]:
-    """The run itself, or those of a sweep."""
-    if runs := [path] if holds_run(path) else sorted(filter(holds_run, path.glob("*"))):
-        return runs
-    raise UsageError(f"{path} holds no run, and no folders of runs")
-
-
-def _winners(path: Path, name: str, backend: str, say: Say) -> Iterator[Winner]:
-    folder = RunFolder(path)
-    if (conditions := folder.conditions) is None or not (path / "summary.json").is_file():
-        say(f"{path}: left out: it has no result yet")
-        return
-    summary = read_json(path / "summary.json", _Summary)
-    if summary.backend != backend:
-        raise UsageError(
-            f"{path} is a run of backend={summary.backend}, and format={name} is for {backend}"
-        )
-    trials = {trial.number: trial for trial in folder.trials.records}
-    found = {verdict.trial: verdict.findings for verdict in folder.verdicts.records}
-    for entry in summary.workloads or [read_json(path / "summary.json", _Workload)]:
-        if entry.task not in config.choices("task"):
-            say(f"{path}: left out: {entry.task} is not one of the shipped tasks")
-            continue
-        settings: dict[str, Option] = {**entry.sizes, **entry.options, "dtype": entry.dtype}
-        usual = config.default_task(entry.task, backend)
-        # Not through the configuration, in which a stranger's folder could name code to import.
-        for key in settings.keys() - {*usual.sizes, *usual.options, "dtype"}:
-            raise UsageError(f"{path / 'summary.json'}: {entry.task} has no setting {key!r}")
-        workload = config.typed("task", _as_text(settings), type(usual))
-        number = entry.best.trial if entry.best.file else None
-        if number not in trials or not (findings := found.get(number)):
-            say(f"{workload.label}: left out: it has no verified winner")
-            continue
-        trial = trials[number]
-        candidate = Candidate(folder.kernel(trial.kernel, trial.source_hash), trial.params)
-        yield Winner(workload, candidate, conditions.device, findings.measurement)
+def _chosen(
+    name: str | None, formats: Mapping[str, Mapping[str, Format]]
+) -> tuple[str, dict[str, Format]]:
+    """The format's name, and the format of that name of each backend that has one."""
+    names = sorted({each for own in formats.values() for each in own})
+    if name is None:
+        raise UsageError(f"export needs a format: format={'|'.join(names)}")
+    if name not in names:
+        raise unknown("format", name, names)
+    return name, {owner: own[name] for owner, own in formats.items() if name in own}

@@ -3,13 +3,13 @@
 import contextlib
 import functools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
+from typing import ClassVar
 
 from autoresearch.backend import Backend
 from autoresearch.errors import Rejection, UsageError
-from autoresearch.exporting import Say, Winner
+from autoresearch.exporting import Request, Say, Winner
 from autoresearch.judge.process.child import Child
 from autoresearch.judge.process.crew import lone_worker
 
@@ -25,10 +25,11 @@ _UNFUSING_US = 2.5
 
 @dataclass(frozen=True)
 class GgmlExport:
+    keys: ClassVar[tuple[str, ...]] = ("checkout",)
     backend: Backend
 
-    def write(self, winners: Sequence[Winner], paths: Mapping[str, Path], say: Say) -> bool:
-        _checkout(paths).require_understood()
+    def write(self, winners: Sequence[Winner], request: Request, say: Say) -> bool:
+        _checkout(request).require_understood()
         products: list[Product] = []
         with contextlib.ExitStack() as workers:
             worker = functools.cache(
@@ -50,14 +51,14 @@ class GgmlExport:
         if not products:
             say("No winner can be exported, so nothing was changed.")
             return False
-        checkout = _checkout(paths)  # Afresh, since recording takes a while.
+        checkout = _checkout(request)  # Afresh, since recording takes a while.
         checkout.apply(source.render(products))
         say(f"{'Replaced' if checkout.applied else 'Wrote'} {checkout.kernels}")
         say(f"Rebuild as usual. Then {LOG}=1 shows these kernels at work, and {OFF}=1 skips them.")
         return True
 
-    def undo(self, paths: Mapping[str, Path], say: Say) -> None:
-        checkout = _checkout(paths)
+    def undo(self, request: Request, say: Say) -> None:
+        checkout = _checkout(request)
         if checkout.applied:
             checkout.undo()
             say(f"Restored {checkout.hooked}, and removed {checkout.kernels}. Rebuild as usual.")
@@ -65,10 +66,10 @@ class GgmlExport:
             say(f"{checkout.hooked} has no hook, so there is nothing to undo.")
 
 
-def _checkout(paths: Mapping[str, Path]) -> Checkout:
-    if "checkout" not in paths:
+def _checkout(request: Request) -> Checkout:
+    if "checkout" not in request.paths:
         raise UsageError("format=ggml needs checkout=PATH, the source of your llama.cpp or ggml")
-    return Checkout(paths["checkout"])
+    return Checkout(request.paths["checkout"])
 
 
 def _recorder() -> object:
