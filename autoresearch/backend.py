@@ -52,6 +52,18 @@ class Device:
 
 
 @dataclass(frozen=True)
+class Slot:
+    """One of the machine's devices, which one command at a time may have."""
+
+    name: str
+    """Fit for a file's name, and the same for every user and process of the machine."""
+    model: str = ""
+    """As `Device.name` will have it. It matters only where there are several."""
+    environment: Mapping[str, str] = field(default_factory=dict)
+    """Variables that give a child process this one alone."""
+
+
+@dataclass(frozen=True)
 class Ceilings:
     """Measured on the device, at one dtype."""
 
@@ -240,6 +252,14 @@ class Backend(ABC):
     def environment(self, cache: Path | None) -> dict[str, str]:
         """Variables for child processes. Those that load candidates share the folder `cache`."""
         return {}
+
+    def slots(self) -> list[Slot]:
+        """The devices that this process may use, the best first."""
+        return [Slot(self.name)] if self.is_present() else []
+
+    def is_busy(self, slot: Slot) -> bool:
+        """Whether another program is using it, so that an idle one is to be preferred."""
+        return False
 
     def rivals(self, own_processes: int) -> str | None:
         """A warning if something else is using the device. Called while we leave it idle."""

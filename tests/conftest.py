@@ -1,6 +1,9 @@
+import atexit
 import importlib.util
 import os
+import shutil
 import sys
+import tempfile
 
 import pytest
 from hypothesis import settings
@@ -17,6 +20,9 @@ from .support import JUDGE
 
 # No test, and no process that one starts, may read or fill the user's kernel library.
 os.environ["AUTORESEARCH_LIBRARY"] = "off"
+# Tests do not compare timings across processes, so none need wait for another's device.
+os.environ["AUTORESEARCH_LOCKS"] = tempfile.mkdtemp(prefix="locks-")
+atexit.register(shutil.rmtree, os.environ["AUTORESEARCH_LOCKS"], ignore_errors=True)
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=60)
 settings.load_profile("seeded")

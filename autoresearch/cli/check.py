@@ -13,6 +13,7 @@ from autoresearch.cli.launch import launch
 from autoresearch.errors import Rejection, UsageError
 from autoresearch.judge.examiner import Examiner
 from autoresearch.judge.lab import Lab
+from autoresearch.judge.lease import lease
 from autoresearch.kernel import Candidate, Kernel
 from autoresearch.report import wording
 from autoresearch.task import Task
@@ -57,8 +58,11 @@ def check(arguments: Arguments) -> int:
 def _opened(kernel: Kernel, settings: config.Settings, display: Display) -> Iterator[Examiner]:
     backend, workloads = settings.backend, settings.workloads
     catalogue.baselines(backend, settings.task)
-    display.doing("starting the judge")
-    with Lab(backend, settings.judge, settings.search.compilers, workloads) as lab:
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(lease(backend, display.note))
+        display.doing("starting the judge")
+        compilers = settings.search.compilers
+        lab = stack.enter_context(Lab(backend, settings.judge, compilers, workloads))
         for workload in workloads:
             lab.admit(workload)
             if not lab.supported(kernel, workload, [kernel.defaults]):

@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, TypeVar, cast
 
 import hydra.utils
+import omegaconf
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
@@ -26,9 +27,11 @@ FOR_A_MODEL = ("~task", "+model=default")
 # Keys that the command line reads, and the group's class does not.
 _OWN_KEYS = ("name", "_target_", "default_sizes", "default_dtype", "gguf_dtype")
 
-OmegaConf.register_new_resolver(
-    "size_for", lambda sizes, _root_: sizes[_root_.backend.default_sizes], replace=True
-)
+# OmegaConf 2.4 gave the old name to the new function.
+_REGISTER = "register_new_resolver" if omegaconf.__version__ < "2.4" else "register_resolver"
+_resolver = functools.partial(getattr(OmegaConf, _REGISTER), replace=True)
+_resolver("size_for", lambda sizes, _root_: sizes[_root_.backend.default_sizes])
+_resolver("devices", lambda: max(1, *(len(backend.slots()) for backend in backends().values())))
 
 
 @dataclasses.dataclass(frozen=True)

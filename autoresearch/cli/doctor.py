@@ -14,6 +14,7 @@ from autoresearch.errors import Rejection
 from autoresearch.judge.contender import Contender
 from autoresearch.judge.examiner import Examiner
 from autoresearch.judge.lab import Lab
+from autoresearch.judge.lease import lease
 from autoresearch.judge.specimens import judge_specimen, specimens
 from autoresearch.judge.statistics import speedup
 from autoresearch.judge.timing import Race
@@ -74,6 +75,7 @@ def doctor(arguments: Arguments) -> int:
             workloads += [config.default_task(task, name, dtype=dtype) for task in others]
         with (
             Display() as display,
+            lease(settings.backend, display.note),
             Lab(settings.backend, settings.judge, settings.search.compilers) as lab,
         ):
             lab.admit(settings.task)

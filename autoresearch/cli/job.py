@@ -1,20 +1,23 @@
 """One search, from its resolved configuration to its closing lines."""
 
+import contextlib
 import dataclasses
 import functools
 import secrets
 import shlex
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from autoresearch.backend import Backend
 from autoresearch.cli import config, resume
 from autoresearch.cli.arguments import Arguments
 from autoresearch.cli.display import Display
 from autoresearch.cli.kernel_file import screened_kernel
 from autoresearch.errors import Rejection, UsageError
 from autoresearch.judge import host
+from autoresearch.judge.lease import lease
 from autoresearch.model.demand import Subject
 from autoresearch.model.inventory import Inventory, Survey
 from autoresearch.model.scenario import Scenario
@@ -48,6 +51,16 @@ def succeeded(result: Result) -> bool:
     if result.subject and result.subject.whole:
         return bool(result.champions and result.proof and result.proof.verdict != "wrong")
     return all(result.delivery(standing).held(standing) for standing in result.standings)
+
+
+@contextlib.contextmanager
+def device_for(
+    folder: RunFolder, backend: Backend, display: Display, arguments: Arguments
+) -> Iterator[None]:
+    """Entered before the budget's clock starts."""
+    model = conditions.device.name if (conditions := folder.conditions) else None
+    with lease(backend, display.note, model):
+        yield
 
 
 def watch_of(settings: config.Settings, path: Path) -> Watch:
@@ -121,7 +134,11 @@ def run_job(
             author = Replay(original)
             starts = tuple(kernel for _, kernel in original.starting_kernels)
             plan = dataclasses.replace(plan, start=plan.start or starts)
-        with open_run(path) as folder, Display(plan.workloads) as display:
+        with (
+            open_run(path) as folder,
+            Display(plan.workloads) as display,
+            device_for(folder, settings.backend, display, arguments),
+        ):
             if models and author is None:
                 display.doing("loading litellm")
                 author = Researcher(settings.llm, models, settings.budget, folder)

@@ -17,32 +17,41 @@ from omegaconf.errors import OmegaConfBaseException
 from autoresearch.cli import config
 from autoresearch.errors import UsageError, unknown
 
-Job = Callable[[dict[str, Any], list[str]], float | None]
-"""Takes the resolved configuration and the job's overrides, and returns its objective."""
+Job = Callable[[dict[str, Any], list[str]], object]
+"""Takes the resolved configuration and the job's overrides."""
+
+
+# Hydra 1.3 warns without this, and 1.4 with it.
+_VERSION_BASE: dict[str, Any] = {"version_base": "1.3"} if hydra.__version__ < "1.4" else {}
 
 
 def launch(job: Job, flags: list[str], overrides: list[str]) -> None:
     mistakes: list[Exception] = []
+
+    def entry(composed: DictConfig) -> None:
+        try:
+            job(config.resolved(composed), list(HydraConfig.get().overrides.task))
+        except (UsageError, OmegaConfBaseException) as error:
+            mistakes.append(error)  # Raised below: Hydra would print a line of its own.
+
+    under_hydra(entry, flags, overrides)
+    for error in mistakes:
+        raise error if isinstance(error, UsageError) else _usage_error(error, overrides)
+
+
+def under_hydra(
+    entry: Callable[[DictConfig], None], flags: list[str], overrides: list[str]
+) -> None:
     for group, _, value in (override.partition("=") for override in overrides):
         if "default" in config.choices(group) and re.fullmatch(r"[-\d.]+|true|false|", value):
             keys = ", ".join(_keys(group, overrides))
             raise UsageError(f"{group} is a group of keys: set one of {keys}")
 
-    @hydra.main(config_path=str(config.CONF), config_name="config", version_base="1.3")
-    def entry(composed: DictConfig) -> float | None:
-        try:
-            return job(config.resolved(composed), list(HydraConfig.get().overrides.task))
-        except (UsageError, OmegaConfBaseException) as error:
-            mistakes.append(error)  # Raised below: Hydra would print a line of its own.
-            return None
-
     # With this set, Hydra raises its errors where it would print them and exit with 1.
     os.environ["HYDRA_FULL_ERROR"] = "1"
     words, sys.argv = sys.argv, ["autoresearch", *flags, *overrides]
     try:
-        entry()
-        if mistakes:
-            raise mistakes[0]
+        hydra.main(str(config.CONF), "config", **_VERSION_BASE)(entry)()
     except (HydraException, OmegaConfBaseException, yaml.YAMLError, UnicodeDecodeError) as error:
         raise _usage_error(error, overrides) from None
     finally:

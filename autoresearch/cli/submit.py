@@ -9,7 +9,7 @@ from typing import Any
 from autoresearch.cli import answers, config, resume
 from autoresearch.cli.arguments import Arguments
 from autoresearch.cli.display import Display
-from autoresearch.cli.job import plan_for
+from autoresearch.cli.job import device_for, plan_for
 from autoresearch.cli.kernel_file import require_own_backend
 from autoresearch.cli.launch import launch
 from autoresearch.errors import Rejection, UsageError
@@ -48,7 +48,11 @@ def submit(arguments: Arguments) -> int:
         budget = Budget(minutes, given.trials)
         plan = dataclasses.replace(plan, budget=budget, start=plan.start or ())
         templates = Templates(settings.llm.templates)
-        with open_run(path) as folder, Display(plan.workloads, to_stderr=arguments.json) as display:
+        with (
+            open_run(path) as folder,
+            Display(plan.workloads, to_stderr=arguments.json) as display,
+            device_for(folder, settings.backend, display, arguments),
+        ):
             session = Session(plan, folder, display, functools.partial(publish, folder))
             receipt = submit_kernel(session, place, proposal, source)
             workload, population = plan.workloads[place], receipt.study.population

@@ -1,5 +1,6 @@
 """The model command for a model that can be run: survey it, search, and prove the result."""
 
+import contextlib
 import time
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,7 @@ from autoresearch.cli.display import Display
 from autoresearch.cli.job import new_folder, run_job, succeeded, watch_of
 from autoresearch.cli.launch import launch
 from autoresearch.errors import UsageError
+from autoresearch.judge.lease import lease
 from autoresearch.model.demand import Subject
 from autoresearch.model.inventory import Site, Survey
 from autoresearch.model.scenario import Scenario
@@ -28,12 +30,14 @@ def whole_model(source: str | None, arguments: Arguments) -> int:
     found: list[bool] = []
 
     def job(values: dict[str, Any], own: list[str]) -> None:
-        path, start = folder or new_folder("model"), time.monotonic()
+        path = folder or new_folder("model")
         if source:
             values["model"]["source"] = source
         settings = config.build(resume.resumed(path, values, own))
         assert settings.model is not None
-        watch = watch_of(settings, path)
+        if not known:  # The search and the proof keep the device that the survey was made on.
+            held.enter_context(lease(settings.backend, Display().note))
+        watch, start = watch_of(settings, path), time.monotonic()
         survey = known or _survey(settings.backend, settings.model, watch, path)
         trace = path / TRACE if (path / TRACE).is_file() else None
         Display().plan(wording.heading(survey, settings.model, trace), wording.plan(survey))
@@ -56,7 +60,8 @@ def whole_model(source: str | None, arguments: Arguments) -> int:
     else:
         chosen = config.with_backend(arguments.overrides, lambda each: each.runs_models)
         overrides = [*config.FOR_A_MODEL, *chosen]
-    launch(job, arguments.flags, overrides)
+    with contextlib.ExitStack() as held:
+        launch(job, arguments.flags, overrides)
     return 0 if all(found) else 1
 
 

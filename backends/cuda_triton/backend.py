@@ -7,13 +7,22 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from autoresearch.backend import Arrays, Backend, Ceilings, Compiler, Device, Profiler, Runtime
+from autoresearch.backend import (
+    Arrays,
+    Backend,
+    Ceilings,
+    Compiler,
+    Device,
+    Profiler,
+    Runtime,
+    Slot,
+)
 from autoresearch.errors import UsageError, unknown
 from autoresearch.exporting import Format
 from autoresearch.model.adapter import Models
 from autoresearch.task import Task
 
-from . import driver, nsight, occupancy
+from . import cards, driver, nsight, occupancy
 from .ggml import FOLDER, NAME, TASK, library
 
 # Only for compiling without a card: a card's own limits are read from it.
@@ -87,6 +96,12 @@ class CudaTriton(Backend):
         if self.ggml:
             variables[FOLDER] = self.ggml
         return variables | {"TRITON_INTERPRET": "0"}
+
+    def slots(self) -> list[Slot]:
+        return cards.visible() or super().slots()  # AMD's cards count as one.
+
+    def is_busy(self, slot: Slot) -> bool:
+        return occupancy.has_processes(slot.name)
 
     def rivals(self, own_processes: int) -> str | None:
         return occupancy.other_processes(own_processes)

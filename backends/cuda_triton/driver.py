@@ -5,6 +5,7 @@ import ctypes
 import importlib.util
 import os
 import sys
+import uuid
 from pathlib import Path
 
 _NVIDIA = "libcuda.so.1"
@@ -19,6 +20,25 @@ def sees_nvidia_card() -> bool:
         driver.cuInit(0)
         driver.cuDeviceGetCount(ctypes.byref(count))
     return count.value > 0
+
+
+def nvidia_cards() -> dict[str, str]:
+    """The model of each card that CUDA shows this process, by UUID and in CUDA's order."""
+    cards = {}
+    count, card = ctypes.c_int(), ctypes.c_int()
+    name, identity = ctypes.create_string_buffer(256), ctypes.create_string_buffer(16)
+    with contextlib.suppress(OSError, AttributeError):
+        driver = ctypes.CDLL(_NVIDIA)
+        driver.cuInit(0)
+        driver.cuDeviceGetCount(ctypes.byref(count))
+        for ordinal in range(count.value):
+            if not (
+                driver.cuDeviceGet(ctypes.byref(card), ordinal)
+                or driver.cuDeviceGetName(name, len(name), card)
+                or driver.cuDeviceGetUuid_v2(identity, card)  # For a MIG instance, its own.
+            ):
+                cards[str(uuid.UUID(bytes=identity.raw))] = name.value.decode(errors="replace")
+    return cards
 
 
 def sees_amd_card() -> bool:

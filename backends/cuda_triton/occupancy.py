@@ -1,4 +1,4 @@
-"""Asks the driver's management library whether anything else is using the card."""
+"""Asks the driver's management library about the cards: their parts, and who is using them."""
 
 import contextlib
 import os
@@ -26,19 +26,53 @@ def other_processes(own: int) -> str | None:
     return None
 
 
-def _card() -> Iterator[tuple[Any, Any]]:
-    """The library and the first visible card, if both are there."""
+def has_processes(uuid: str) -> bool:
+    for nvml, card in _card(uuid):
+        with contextlib.suppress(nvml.NVMLError):
+            return bool(nvml.nvmlDeviceGetComputeRunningProcesses(card))
+    return False
+
+
+def mig_instances() -> dict[str, str]:
+    """The model of each, by UUID."""
+    found = {}
+    for nvml in _library():
+        with contextlib.suppress(nvml.NVMLError):
+            for index in range(nvml.nvmlDeviceGetCount()):
+                found |= dict(_instances(nvml, index))
+    return found
+
+
+def _instances(nvml: Any, index: int) -> Iterator[tuple[str, str]]:
+    with contextlib.suppress(nvml.NVMLError):  # Most cards have no MIG, and some are not ours.
+        card = nvml.nvmlDeviceGetHandleByIndex(index)
+        for place in range(nvml.nvmlDeviceGetMaxMigDeviceCount(card)):
+            with contextlib.suppress(nvml.NVMLError):  # A place may be empty.
+                instance = nvml.nvmlDeviceGetMigDeviceHandleByIndex(card, place)
+                yield nvml.nvmlDeviceGetUUID(instance), nvml.nvmlDeviceGetName(instance)
+
+
+def _card(name: str | None = None) -> Iterator[tuple[Any, Any]]:
+    """The library and that card, or else the first visible one, if both are there."""
+    name = name or os.environ.get("CUDA_VISIBLE_DEVICES", "0").partition(",")[0].strip()
+    for nvml in _library():
+        try:
+            if name.isdigit():
+                card = nvml.nvmlDeviceGetHandleByIndex(int(name))
+            else:
+                card = nvml.nvmlDeviceGetHandleByUUID(name)
+        except nvml.NVMLError:
+            return
+        yield nvml, card
+
+
+def _library() -> Iterator[Any]:
     try:
         import pynvml
     except ImportError:
         return
-    visible = os.environ.get("CUDA_VISIBLE_DEVICES", "0").partition(",")[0].strip()
     try:
         pynvml.nvmlInit()
-        if visible.isdigit():
-            card = pynvml.nvmlDeviceGetHandleByIndex(int(visible))
-        else:
-            card = pynvml.nvmlDeviceGetHandleByUUID(visible)
     except pynvml.NVMLError:
         return
-    yield pynvml, card
+    yield pynvml
