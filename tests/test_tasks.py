@@ -14,7 +14,7 @@ from autoresearch.backends.cpu_c.backend import CpuC
 from autoresearch.backends.cuda_triton.backend import CudaTriton
 from autoresearch.cli import config
 from autoresearch.export.best import standalone
-from autoresearch.judge import cases, referee
+from autoresearch.judge import cases, referee, reference
 from autoresearch.judge.mailbox import Mailbox, create_mailbox, roll_into
 from autoresearch.judge.values import DISTRIBUTIONS
 from autoresearch.kernel import Candidate, Kernel
@@ -132,7 +132,7 @@ def test_the_referee_rules_alike_in_small_chunks(workload, tmp_path, monkeypatch
     names = (operand.name for operand in workload.array_inputs)
     named = dict(zip(names, widened(before, np.float64), strict=True)) | dealt.scalars
     expected = workload.reference(arrays.xp, *(named[each.name] for each in workload.inputs))
-    for module in (referee, attention, cross_entropy, swiglu_mlp):
+    for module in (reference, attention, cross_entropy, swiglu_mlp):
         monkeypatch.setattr(module, "CHUNK_ELEMENTS", 1000)
     mailbox.post(workload, "outputs", [output.value for output in expected])
     assert judge.rule(0, 12345) == referee.Ruling(None, None)

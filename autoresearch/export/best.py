@@ -20,7 +20,7 @@ _TEMPLATE = jinja2.Template(
     keep_trailing_newline=True,
 )
 _UNCHECKED_ELEMENTS = 2**31
-_PUBLIC = ("run", "supports", "SPACE", "BUILT_IN")
+_PUBLIC = ("run", "supports", "kernel_for", "fallback", "SPACE", "BUILT_IN")
 _FUTURE = re.compile(r"^from __future__ import [\w, ]+(?:#.*)?\n", re.MULTILINE)
 
 

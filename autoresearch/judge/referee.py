@@ -3,26 +3,24 @@
 import itertools
 import math
 import secrets
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass, field
-from types import EllipsisType
 from typing import Any
 
 import numpy as np
 
 from autoresearch import catalogue
 from autoresearch.backend import Backend, Ceilings, Device
-from autoresearch.judge.comparator import Errors, Target
 from autoresearch.judge.guards import differences
 from autoresearch.judge.mailbox import Mailbox, roll_into
+from autoresearch.judge.reference import Chunk, Reference, arguments, chunked_operands
 from autoresearch.judge.values import NORMAL, SecretValues
 from autoresearch.kernel import Candidate
 from autoresearch.loader import Loaded, with_mutable_inputs
-from autoresearch.task import CHUNK_ELEMENTS, Array, Operand, Scalar, Task
+from autoresearch.task import Array, Operand, Scalar, Task
 
 # Between them, the judge, the baseline and the candidate hold the arrays this many times.
 _COPIES = 8
-_Chunk = tuple[slice | EllipsisType, list[Target]]
 
 
 @dataclass(frozen=True)
@@ -44,32 +42,19 @@ class _Hand:
     workload: Task
     arrays: list[Array]
     scalars: dict[str, float]
-    targets: list[_Chunk] = field(default_factory=list)
+    targets: list[Chunk] = field(default_factory=list)
     """The reference for the unshifted inputs, where it is worth keeping."""
-
-    def inputs(self, arrays: Iterable[Array]) -> list[Any]:
-        """All the arguments of a call on `arrays`."""
-        each = iter(arrays)
-        return [
-            self.scalars[o.name] if isinstance(o, Scalar) else next(each)
-            for o in self.workload.inputs
-        ]
 
 
 def memory_needed(workload: Task) -> int:
     """Device memory for judging: floats that no chunk divides are also held twice in float64."""
-    chunked = _chunked(workload)
+    chunked = chunked_operands(workload)
     undivided = sum(
         math.prod(workload.shape(operand)[operand in chunked :])
         for operand in (*workload.array_inputs, *workload.outputs)
         if not operand.dtype
     )
     return _COPIES * workload.bytes + (16 * undivided if workload.outputs[0].axes else 0)
-
-
-def _chunked(workload: Task) -> list[Operand]:
-    first = workload.outputs[0].axes[:1]
-    return [o for o in (*workload.array_inputs, *workload.outputs) if o.axes[:1] == first]
 
 
 class Referee:
@@ -113,7 +98,7 @@ class Referee:
             self._standing = self._hand
             elements = sum(map(workload.elements, workload.results))
             if 16 * elements < self._device.memory_bytes / 16:
-                self._standing.targets = list(self._targets(self._hand.arrays))
+                self._standing.targets = list(self._reference.chunks(self._hand.arrays))
         return self._post(self._standing)
 
     def nudge(self, name: str) -> Dealt:
@@ -149,52 +134,16 @@ class Referee:
         roll_into(self._hand.workload, rolled, self._hand.arrays, shift)
         return rolled
 
+    @property
+    def _reference(self) -> Reference:
+        hand = self._hand
+        return Reference(self._arrays.xp, self._device.memory_bytes, hand.workload, hand.scalars)
+
     def _wrong_output(self, inputs: list[Any], outputs: list[Array], shift: int) -> str | None:
-        workload = self._hand.workload
+        def chunks() -> Iterable[Chunk]:
+            return (shift == 0 and self._hand.targets) or self._reference.chunks(inputs)
 
-        def targets() -> Iterable[_Chunk]:
-            return (shift == 0 and self._hand.targets) or self._targets(inputs)
-
-        errors = self._errors(outputs, targets())
-        if all(account.within() for account in errors):
-            return None
-        # The library's own error can only widen the limits, so it is needed only now.
-        library = self._errors(self._library(inputs), targets())
-        for operand, account, allowance in zip(workload.results, errors, library, strict=True):
-            if not account.within(allowance):
-                return f"`{operand.name}` {account.complaint(workload.shape(operand), allowance)}"
-        return None
-
-    def _errors(self, outputs: list[Array], chunks: Iterable[_Chunk]) -> list[Errors]:
-        accounts = [Errors() for _ in outputs]
-        for rows, targets in chunks:
-            for account, output, target in zip(accounts, outputs, targets, strict=True):
-                account.add(self._arrays.xp, output[rows], target, self._hand.workload.dtype)
-        return accounts
-
-    def _targets(self, inputs: list[Any]) -> Iterator[_Chunk]:
-        xp, workload = self._arrays.xp, self._hand.workload
-
-        def widened(operand: Operand, array: Array) -> Array:
-            return array if operand.dtype else xp.astype(array, xp.float64)
-
-        def targets(arrays: Iterable[Array]) -> list[Target]:
-            expected = workload.reference(xp, *self._hand.inputs(arrays))
-            return [Target.of(xp, output, workload.dtype) for output in expected]
-
-        if not workload.outputs[0].axes:
-            yield ..., targets(inputs)
-            return
-        chunked = _chunked(workload)
-        elements = min(CHUNK_ELEMENTS, self._device.memory_bytes // 1024)
-        step = max(1, elements // max(math.prod(workload.shape(o)[1:]) for o in chunked))
-        whole = [
-            (operand, array if operand in chunked else widened(operand, array))
-            for operand, array in zip(workload.array_inputs, inputs, strict=True)
-        ]
-        for start in range(0, workload.shape(workload.outputs[0])[0], step):
-            rows = slice(start, start + step)
-            yield rows, targets(widened(o, x[rows]) if o in chunked else x for o, x in whole)
+        return self._reference.complaint(outputs, chunks, lambda: self._library(inputs))
 
     def _library(self, inputs: list[Any]) -> list[Array]:
         workload = self._hand.workload
@@ -205,5 +154,6 @@ class Referee:
             for operand, array in zip(workload.array_inputs, inputs, strict=True)
         )
         run = with_mutable_inputs(run, workload)
-        result = self._backend.call(run, self._hand.inputs(arrays), library=True).result()
+        given = arguments(workload, arrays, self._hand.scalars)
+        result = self._backend.call(run, given, library=True).result()
         return list(result) if isinstance(result, tuple) else [result]

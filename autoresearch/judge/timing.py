@@ -6,12 +6,14 @@ import time
 from collections.abc import Sequence
 from statistics import median
 
+from autoresearch.backend import Device
 from autoresearch.errors import Rejection
 from autoresearch.judge.bench import LONGEST_SAMPLE_S
 from autoresearch.judge.contender import Contender, new_shift
 from autoresearch.judge.lab import Lab
 from autoresearch.judge.mailbox import Deal
 from autoresearch.judge.statistics import FEWEST_PAIRS, median_ratio
+from autoresearch.task import Task
 from autoresearch.trial import Status, Sustained
 
 OVER_CEILING = 1.3
@@ -37,6 +39,12 @@ Times = list[list[float]]
 """Seconds a call: for each contender, for each round."""
 
 
+def batch_calls(workload: Task, floor_s: float, device: Device) -> int:
+    """The most calls in a timed batch, given the time of one at the roofline."""
+    by_memory = int(device.memory_bytes * _BATCH_SHARE_OF_MEMORY) // workload.bytes
+    return max(1, min(_MOST_CALLS, math.ceil(_BATCH_S / floor_s), by_memory))
+
+
 class Race:
     """The first contender is the one on trial. The last is a baseline, whose clock is trusted."""
 
@@ -46,8 +54,8 @@ class Race:
         self._subject = contenders[0]
         workload = deal.workload
         memory = int(lab.device.memory_bytes * _BATCH_SHARE_OF_MEMORY)
-        by_time = math.ceil(_BATCH_S / lab.ceilings(workload.ceiling_dtype).floor_seconds(workload))
-        most = max(1, min(_MOST_CALLS, by_time, memory // workload.bytes))
+        floor_s = lab.ceilings(workload.ceiling_dtype).floor_seconds(workload)
+        most = batch_calls(workload, floor_s, lab.device)
         # A batch has a fixed cost, so all get the same length: that of the slowest.
         waiting = list(contenders)
         while waiting:
