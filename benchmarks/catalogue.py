@@ -152,9 +152,9 @@ def launch(
     if not (folder / "run.json").is_file():  # It never met its device, so there is no result.
         raise UsageError(f"{folder.name} did not start: {last_line(log)}")
     record["device"] = json.loads((folder / "run.json").read_bytes())["device"]
-    if not (folder / "report.html").is_file():
+    file = folder / "summary.json"
+    if not file.is_file() or (summary := json.loads(file.read_bytes()))["state"] == "running":
         return record, None, last_line(log)
-    summary = json.loads((folder / "summary.json").read_bytes())
     if summary["verdict"] == "untimed":
         raise UsageError(f"{backend} has no device here, so nothing can be timed")
     error = last_line(log) if summary["verdict"] else "no correct kernel"

@@ -12,22 +12,23 @@ from autoresearch.model.inventory import Survey
 from autoresearch.report import model, table, whole_model, wording
 from autoresearch.report.summary import summarise
 from autoresearch.search.delivery import Delivery
-from autoresearch.search.session import Result
+from autoresearch.search.session import Result, State
 from autoresearch.store.folder import RunFolder
 from autoresearch.text import printable
 
 
 def publish(folder: RunFolder, result: Result, with_report: bool) -> None:
+    over = result.state is not State.RUNNING
     for delivery in result.deliveries:
         path = folder.path / delivery.name
         if delivery.kernel:
             header = [printable(line) for line in _header(delivery, result.device.name)]
             folder.write(delivery.name, file_text(delivery.kernel, result.backend, header).encode())
-        elif with_report and path.exists() and not any(s.champion for s in delivery.standings):
+        elif over and path.exists() and not any(s.champion for s in delivery.standings):
             path.replace(path.with_name(f"rejected_{path.name}"))
     summary = json.dumps(summarise(result), indent=2, ensure_ascii=False)
     folder.write("summary.json", f"{summary}\n".encode())
-    if with_report:
+    if over:
         _write_report(folder, result)
 
 

@@ -5,8 +5,7 @@ from typing import Any
 
 from autoresearch import __version__
 from autoresearch.model.inventory import Inventory, Survey
-from autoresearch.report import model, whole_model
-from autoresearch.search.delivery import Delivery
+from autoresearch.report import model, whole_model, wording
 from autoresearch.search.progress import Standing
 from autoresearch.search.session import Result
 from autoresearch.store.folder import FORMAT
@@ -17,7 +16,7 @@ _FIGURES = ("time_us", "speedup", "speedup_low", "speedup_high")
 
 def summarise(result: Result) -> dict[str, Any]:
     """The top level describes the first workload, or a whole model, and counts all trials."""
-    workloads = [_workload(standing, result.delivery(standing)) for standing in result.standings]
+    workloads = [_workload(standing, result) for standing in result.standings]
     used, subject = result.usage, result.subject
     top = workloads[0]
     if subject and isinstance(subject.inventory, Survey):
@@ -28,6 +27,7 @@ def summarise(result: Result) -> dict[str, Any]:
         "format": FORMAT,
         "backend": result.backend.name,
         "device": result.device.name,
+        "state": result.state,
         **top,
         "trials": sum(workload["trials"] for workload in workloads),
         "elapsed_s": result.elapsed_s,
@@ -47,7 +47,8 @@ def _figures(time_us: float, speedup: Speedup) -> dict[str, Any]:
     return dict(zip(_FIGURES, (time_us, speedup.ratio, speedup.low, speedup.high), strict=True))
 
 
-def _workload(standing: Standing, delivery: Delivery) -> dict[str, Any]:
+def _workload(standing: Standing, result: Result) -> dict[str, Any]:
+    delivery = result.delivery(standing)
     workload, champion, found = standing.workload, standing.champion, standing.baseline
     baseline: dict[str, Any] = {"name": found and found.name, "time_us": found and found.time_us}
     best: dict[str, Any] = dict.fromkeys(_FIGURES)
@@ -89,12 +90,17 @@ def _workload(standing: Standing, delivery: Delivery) -> dict[str, Any]:
             "launch_us": measured.baseline_launch_us,
             "sustained_time_us": load and load.baseline_us,
         }
+    remarks = wording.tolerance(workload) + wording.route(standing, delivery)
     return {
+        "workload": workload.label,
         "task": workload.name,
         "sizes": workload.sizes,
         "dtype": workload.dtype,
         "options": workload.options,
         "tolerance": workload.tolerance.name if workload.tolerance else "strict",
+        "flops": workload.flops,
+        "bytes": workload.bytes,
+        "remarks": dict(remarks + model.usage(standing, result.subject)),
         "trials": len(standing.trials),
         "rewrites": len(standing.population.rewrites),
         "verdict": verdict,

@@ -32,11 +32,15 @@ def plan(survey: Survey) -> list[Table]:
 
 
 def verdict(result: Result) -> str:
-    if (proof := result.proof) is None:
-        passed = any(standing.champion for standing in result.standings)
+    return verdict_of(result.proof, passed=bool(result.champions), is_proved=result.is_proved)
+
+
+def verdict_of(proof: Proof | None, *, passed: bool, is_proved: bool) -> str:
+    """`passed` is whether any kernel has passed the full check."""
+    if proof is None:
         return _UNPROVED if passed else "no kernel has passed the full check"
     text = "; ".join(f"{phase.name}: {_phase_verdict(phase)}" for phase in proof.phases)
-    return text if result.is_proved else f"as last proved, {text}. The winners have changed since"
+    return text if is_proved else f"as last proved, {text}. The winners have changed since"
 
 
 def outcome(proof: Proof) -> list[Table]:

@@ -5,14 +5,14 @@ import statistics
 from collections.abc import Sequence
 
 from autoresearch.backend import Ceilings
-from autoresearch.judge.baseline import Baseline
+from autoresearch.judge.baseline import Baseline, LibraryTime
 from autoresearch.rewrite import Cost, Rewrite, Usage
 from autoresearch.search.delivery import Delivery
-from autoresearch.search.population import Member, Population
+from autoresearch.search.population import Member, Pedigree
 from autoresearch.search.progress import Standing
 from autoresearch.task import Task
 from autoresearch.text import counted
-from autoresearch.trial import Findings, Measurement, Params, Resources
+from autoresearch.trial import Findings, Measurement, Params, Resources, Trial
 
 _OVERLAP = (
     "each timed call started under the end of the one before. Alone, or after a kernel that does "
@@ -35,12 +35,16 @@ def ceilings(measured: Ceilings) -> str:
 
 
 def libraries(baseline: Baseline) -> str:
+    return library_times(baseline.libraries, baseline.floor_s * 1e6)
+
+
+def library_times(found: Sequence[LibraryTime], floor_us: float) -> str:
     return "; ".join(
         f"{library.name} {duration(library.time_us)} "
-        f"({baseline.floor_s * 1e6 / library.time_us:.0%} of the roofline)"
+        f"({floor_us / library.time_us:.0%} of the roofline)"
         if library.time_us
         else f"{library.name}: {library.note}"
-        for library in baseline.libraries
+        for library in found
     )
 
 
@@ -78,7 +82,7 @@ def fate(member: Member) -> str:
     return f"{speed} after {counted(member.tried, 'trial')}; {check}"
 
 
-def rewrite_fate(rewrite: Rewrite, population: Population) -> str:
+def rewrite_fate(rewrite: Rewrite, population: Pedigree) -> str:
     if rewrite.flaw or rewrite.source_hash is None:
         return f"{rewrite.flaw}: {rewrite.message}"
     return fate(population.members[rewrite.source_hash])
@@ -141,15 +145,23 @@ def outcome(standing: Standing) -> tuple[str, list[tuple[str, str]]]:
     """A search's verdict on one workload, and the lines under it."""
     champion = standing.champion
     if champion is None:
-        return f"no kernel has passed the full check, in {len(standing.trials)} trials", []
-    trial = champion.trial
-    origin = f"{trial.kernel} {settings(trial.params)}".strip()
-    lines = [("kernel", f"{origin} (trial {trial.number}; {len(standing.trials)} tried)")]
-    rewrite = standing.population.members[trial.source_hash].rewrite
-    if rewrite and rewrite.hypothesis:
-        lines.append(("idea", f"{rewrite.hypothesis} ({rewrite.author})"))
+        return no_winner(len(standing.trials)), []
+    lines = origin(champion.trial, standing.population, len(standing.trials))
     lines += details(champion.findings) + tolerance(standing.workload)
     return verdict(champion.findings.measurement), lines
+
+
+def no_winner(tried: int) -> str:
+    return f"no kernel has passed the full check, in {counted(tried, 'trial')}"
+
+
+def origin(winner: Trial, population: Pedigree, tried: int) -> list[tuple[str, str]]:
+    kernel = f"{winner.kernel} {settings(winner.params)}".strip()
+    lines = [("kernel", f"{kernel} (trial {winner.number}; {tried} tried)")]
+    rewrite = population.members[winner.source_hash].rewrite
+    if rewrite and rewrite.hypothesis:
+        lines.append(("idea", f"{rewrite.hypothesis} ({rewrite.author})"))
+    return lines
 
 
 def route(standing: Standing, delivery: Delivery) -> list[tuple[str, str]]:
@@ -171,26 +183,36 @@ def brief_outcome(standing: Standing, delivery: Delivery) -> tuple[str, list[tup
 
 def mean_speedup(standings: Sequence[Standing]) -> float | None:
     """The geometric mean, if every workload has a timed winner."""
-    measured = [standing.population.measurement for standing in standings]
-    ratios = [each.speedup.ratio for each in measured if each]
-    return statistics.geometric_mean(ratios) if len(ratios) == len(standings) else None
+    return _mean_speedup([standing.population for standing in standings])
+
+
+def _mean_speedup(populations: Sequence[Pedigree]) -> float | None:
+    ratios = [each.measurement.speedup.ratio for each in populations if each.measurement]
+    return statistics.geometric_mean(ratios) if len(ratios) == len(populations) else None
 
 
 def overall(standings: Sequence[Standing]) -> str:
     if len(standings) == 1:
         return outcome(standings[0])[0]
+    return tally([standing.population for standing in standings])
+
+
+def tally(populations: Sequence[Pedigree]) -> str:
     verdicts: collections.Counter[str] = collections.Counter()
-    for standing in standings:
-        measured = standing.population.measurement
-        unmeasured = "untimed" if standing.champion else "with no correct kernel"
+    for population in populations:
+        measured = population.measurement
+        unmeasured = "untimed" if population.winner else "with no correct kernel"
         verdicts[measured.speedup.verdict if measured else unmeasured] += 1
-    text = f"{len(standings)} shapes: {', '.join(f'{n} {word}' for word, n in verdicts.items())}"
-    mean = mean_speedup(standings)
+    text = f"{len(populations)} shapes: {', '.join(f'{n} {word}' for word, n in verdicts.items())}"
+    mean = _mean_speedup(populations)
     return f"{text}; geometric mean {mean:.3f}× the best library" if mean else text
 
 
 def tags(workloads: Sequence[Task]) -> dict[str, str]:
     """For each label, the words that tell it from the others: nothing, if it is alone."""
-    labels = [workload.label for workload in workloads]
+    return distinctions([workload.label for workload in workloads])
+
+
+def distinctions(labels: Sequence[str]) -> dict[str, str]:
     common = set.intersection(*(set(label.split()) for label in labels)) if labels else set()
     return {label: " ".join(w for w in label.split() if w not in common) for label in labels}

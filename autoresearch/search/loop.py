@@ -6,7 +6,7 @@ from autoresearch.errors import Rejection, UsageError
 from autoresearch.search import agenda
 from autoresearch.search.budget import Meter
 from autoresearch.search.progress import Observer
-from autoresearch.search.session import Plan, Publish, Result, Session
+from autoresearch.search.session import Plan, Publish, Result, Session, State
 from autoresearch.search.study import Study
 from autoresearch.store.folder import RunFolder
 
@@ -69,7 +69,7 @@ class Search:
                 self._tune_and_finish()
             finally:
                 author.close()
-        return session.publish(final=True)
+        return session.publish(State.FINISHED)
 
     def _open(self) -> None:
         session = self._session
@@ -130,7 +130,7 @@ class Search:
             self._session.warn_of_rivals()
         except KeyboardInterrupt:
             self._author.close()
-            self._session.publish(final=True)
+            self._session.publish(State.STOPPED)
             raise
 
     def _tune(self) -> None:
@@ -138,6 +138,7 @@ class Search:
         while self._ended() is None:
             author.attend()
             self._session.deliver(if_due=True)
+            self._session.report_if_due()
             active = [study for study in self._studies if not study.exhausted]
             if all(study.standing.trials for study in active) and self._open_next():
                 continue

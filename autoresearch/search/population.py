@@ -61,15 +61,17 @@ class Member:
         return (self.best.speedup or 1.0) if self.best and self.works else 0.0
 
 
-class Population:
-    def __init__(self, folder: RunFolder, workload: str, starts: Sequence[Kernel]) -> None:
-        self.members = {kernel.hash: Member(kernel.name, kernel.hash) for kernel in starts}
+class Pedigree:
+    """What the journals say. It reads no source."""
+
+    def __init__(self, folder: RunFolder, workload: str, starts: Mapping[str, str]) -> None:
+        """`starts` are names, by hash."""
+        self.members = {key: Member(name, key) for key, name in starts.items()}
         self.starts = list(self.members.values())
         self.rewrites: list[Rewrite] = []
         self.kept: list[tuple[Trial, Verdict]] = []
         """The last is the best so far."""
-        self._folder = folder
-        self._fingerprints = {likeness.fingerprint(k): self.members[k.hash] for k in starts}
+        self._fingerprints: dict[str, Member] = {}
         self._archive: dict[Member, frozenset[int] | None] = {}
         for rewrite in folder.rewrites.records:
             if rewrite.workload == workload:
@@ -80,9 +82,6 @@ class Population:
         for verdict in folder.verdicts.records:
             if verdict.trial in trials:
                 self.rule(trials[verdict.trial], verdict)
-        fastest = heapq.nlargest(4 * _ARCHIVE, self._archive, key=lambda member: member.speedup)
-        self._archive = dict.fromkeys([*fastest, *self.starts])
-        self.trim()
 
     @property
     def winner(self) -> Member | None:
@@ -141,6 +140,31 @@ class Population:
             # Better than any of its short timings, of which the best is a lucky one.
             member.best = replace(trial, time_us=measured.time_us, speedup=measured.speedup.ratio)
 
+    def ancestors(self, rewrite: Rewrite | None) -> Iterator[Member]:
+        """The parent first."""
+        while rewrite and (parent := self.members.get(rewrite.parent or "")):
+            yield parent
+            older = parent.rewrite and parent.rewrite.number < rewrite.number
+            rewrite = parent.rewrite if older else None
+
+    def origin(self, rewrite: Rewrite) -> Member | None:
+        """What its idea was tried on: the parent, or for a repair the last ancestor to work."""
+        ancestors = self.ancestors(rewrite)
+        return next((member for member in ancestors if member.works or not member.rewrite), None)
+
+
+class Population(Pedigree):
+    """Also knows the kernels' designs, and so which to build on."""
+
+    def __init__(self, folder: RunFolder, workload: str, starts: Sequence[Kernel]) -> None:
+        super().__init__(folder, workload, {kernel.hash: kernel.name for kernel in starts})
+        self._folder = folder
+        for kernel in reversed(starts):
+            self._fingerprints.setdefault(likeness.fingerprint(kernel), self.members[kernel.hash])
+        fastest = heapq.nlargest(4 * _ARCHIVE, self._archive, key=lambda member: member.speedup)
+        self._archive = dict.fromkeys([*fastest, *self.starts])
+        self.trim()
+
     def twin(self, source_hash: str, fingerprint: str | None) -> Member | None:
         return self.members.get(source_hash) or self._fingerprints.get(fingerprint or "")
 
@@ -154,18 +178,6 @@ class Population:
             return likeness.similarity(own, theirs)
 
         return max([*self.designs(), *latest, *self.starts], key=alike, default=None)
-
-    def ancestors(self, rewrite: Rewrite | None) -> Iterator[Member]:
-        """The parent first."""
-        while rewrite and (parent := self.members.get(rewrite.parent or "")):
-            yield parent
-            older = parent.rewrite and parent.rewrite.number < rewrite.number
-            rewrite = parent.rewrite if older else None
-
-    def origin(self, rewrite: Rewrite) -> Member | None:
-        """What its idea was tried on: the parent, or for a repair the last ancestor to work."""
-        ancestors = self.ancestors(rewrite)
-        return next((member for member in ancestors if member.works or not member.rewrite), None)
 
     def fastest(self) -> list[Member]:
         working = (member for member in self._archive if member.works)

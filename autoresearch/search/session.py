@@ -1,6 +1,7 @@
 """A run that is open on its device: the studies, what was measured of the device, the result."""
 
 import contextlib
+import enum
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -30,6 +31,14 @@ from autoresearch.task import Task
 
 # A search goes on this many times as long as verifying a combined file took, before the next.
 _TUNING_PER_DELIVERY = 10
+# The same for writing the report, which is never done more often than every so many seconds.
+_TUNING_PER_REPORT, _REPORT_S = 200, 10.0
+
+
+class State(enum.StrEnum):
+    RUNNING = "running"
+    STOPPED = "stopped"
+    FINISHED = "finished"
 
 
 @dataclass(frozen=True)
@@ -70,6 +79,7 @@ class Result:
     subject: Subject | None
     proof: Proof | None = None
     """The latest, of a whole model."""
+    state: State = State.FINISHED
 
     @property
     def champions(self) -> dict[Task, Champion]:
@@ -86,7 +96,7 @@ class Result:
 
 
 Publish = Callable[[Result, bool], None]
-"""Gets the result at each new best, and with True as the run ends or stops."""
+"""Gets the result at each new best, and with True when the report is due too."""
 
 
 class Session:
@@ -103,7 +113,7 @@ class Session:
         self._refused: dict[Task, str] = {}
         self._can_profile = True
         self._deliveries: list[Delivery] = []
-        self._next_delivery = 0.0
+        self._next_delivery = self._next_report = 0.0
 
     @contextlib.contextmanager
     def opened(self, meter: Meter) -> Iterator[None]:
@@ -208,7 +218,7 @@ class Session:
             if (warnings := delivery.refresh(self.studies[0].examiner)) is not None:
                 for warning in warnings:
                     self.warn(warning)
-                self.publish(final=False)
+                self.publish(State.RUNNING)
         self._next_delivery = start + _TUNING_PER_DELIVERY * (time.monotonic() - start)
 
     def warn_of_rivals(self) -> None:
@@ -220,7 +230,13 @@ class Session:
             self._warnings.append(warning)
             self.observer.warning(warning)
 
-    def publish(self, *, final: bool) -> Result:
+    def report_if_due(self) -> None:
+        """Between trials, so that no timing is disturbed."""
+        if time.monotonic() >= self._next_report:
+            self.publish(State.RUNNING, with_report=True)
+
+    def publish(self, state: State, *, with_report: bool = False) -> Result:
+        start = time.monotonic()
         standings = [study.standing for study in self.studies]
         backend, device = self.plan.backend, self.lab.device
         usage = Usage.of(self.folder.requests)
@@ -234,8 +250,12 @@ class Session:
             usage,
             self.plan.subject,
             stored_proof(self.folder.path),
+            state,
         )
-        self._publish(result, final)
+        self._publish(result, with_report or state is not State.RUNNING)
+        if with_report:
+            end = time.monotonic()
+            self._next_report = end + max(_REPORT_S, _TUNING_PER_REPORT * (end - start))
         return result
 
     def _starting_kernels(self) -> dict[str, list[Kernel]]:
@@ -256,7 +276,7 @@ class Session:
         return {task: [k for owner, k in stored if owner == task] for task in tasks}
 
     def _new_best(self, place: int) -> None:
-        self.publish(final=False)
+        self.publish(State.RUNNING)
         standing = self.studies[place].standing
         assert standing.champion is not None
         trial, label = standing.champion.trial, standing.workload.label

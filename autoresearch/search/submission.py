@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from autoresearch.errors import UsageError
 from autoresearch.rewrite import Proposal, Rewrite
 from autoresearch.search.population import Member
-from autoresearch.search.session import Session
+from autoresearch.search.session import Session, State
 from autoresearch.search.study import Study
 
 
@@ -52,7 +52,7 @@ def submit_kernel(session: Session, place: int, proposal: Proposal, source: str 
         study.finish()
         session.deliver()
         session.warn_of_rivals()
-    session.publish(final=True)
+    session.publish(State.FINISHED)
     return Receipt(rewrite, member, study)
 
 

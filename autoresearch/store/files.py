@@ -1,5 +1,6 @@
 """Whole files of a run's folder."""
 
+import secrets
 from pathlib import Path
 from typing import TypeVar
 
@@ -11,9 +12,9 @@ T = TypeVar("T")
 
 
 def replace_file(path: Path, content: bytes) -> None:
-    """Replace a file whole, or not at all."""
+    """Replace a file whole, or not at all. Several processes may do so at once."""
     path.parent.mkdir(exist_ok=True)
-    draft = path.with_name(f".{path.name}.draft")
+    draft = path.with_name(f".{path.name}.{secrets.token_hex(4)}.draft")
     try:
         draft.write_bytes(content)
         draft.replace(path)

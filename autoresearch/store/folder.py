@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import fcntl
 import os
 import tempfile
 from collections.abc import Iterator, Sequence
@@ -65,6 +66,18 @@ def holds_run(path: Path) -> bool:
     return os.path.isfile(path / _IDENTITY)
 
 
+def in_use(path: Path) -> bool:
+    """Whether a process holds the run. Unlike `open_run`, this writes nothing."""
+    if not os.path.isfile(path / _LOCK):
+        return False
+    try:
+        with (path / _LOCK).open("rb") as lock:
+            fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except OSError as error:
+        return isinstance(error, BlockingIOError)
+    return False
+
+
 def stored_inventory(path: Path) -> Inventory | None:
     """None unless the folder holds a GGUF file's run."""
     of_a_model = holds_run(path) and os.path.isfile(path / _INVENTORY)
@@ -101,6 +114,16 @@ class RunFolder:
     @property
     def begun(self) -> bool:
         return self._identity is not None
+
+    @property
+    def device(self) -> str | None:
+        return self._identity.device if self._identity else None
+
+    @property
+    def starting_names(self) -> dict[str, str]:
+        """Of the kernels that the search started from, by hash. No source is read."""
+        starts = self._identity.kernels if self._identity else []
+        return {start.source_hash: start.name for start in starts}
 
     @property
     def conditions(self) -> Conditions | None:
