@@ -14,6 +14,7 @@ from autoresearch.errors import UsageError, unknown
 from autoresearch.task import Option, Task
 
 CONF = next(Path(root, "conf") for root in autoresearch.__path__ if Path(root, "conf").is_dir())
+_ROUND_SIZE = 256
 
 
 def workload(task: str, values: Mapping[str, Option]) -> Task:
@@ -24,14 +25,27 @@ def workload(task: str, values: Mapping[str, Option]) -> Task:
     return built
 
 
+def example(task: str, values: Mapping[str, Option]) -> Task:
+    """A workload with the options and the dtype among `values`, at sizes that any task takes."""
+    kind = _class("task", task)
+    sizes = dict.fromkeys(kind.size_names, _ROUND_SIZE)
+    for key in values.keys() - (known := {*sizes, *kind.option_defaults(), "dtype"}):
+        raise unknown(f"setting of {task}", key, known)
+    return workload(task, {"dtype": "float32", **values, **sizes})
+
+
 def backend(name: str) -> Backend:
     """With its default settings."""
     built: Backend = _class("backend", name)()
     return built
 
 
+def names(group: str) -> list[str]:
+    return sorted(path.stem for path in (CONF / group).glob("*.yaml"))
+
+
 def _class(group: str, name: str) -> Any:
-    files = {path.stem: path for path in (CONF / group).glob("*.yaml")}
-    if name not in files:
-        raise unknown(group, name, files)
-    return pkgutil.resolve_name(yaml.safe_load(files[name].read_bytes())["_target_"])
+    if name not in names(group):
+        raise unknown(group, name, names(group))
+    option = yaml.safe_load((CONF / group / f"{name}.yaml").read_bytes())
+    return pkgutil.resolve_name(option["_target_"])

@@ -88,6 +88,11 @@ class Leaders:
         """Examine the best challenger. Returns whether the full tier rejected one."""
         return self._examine_best(self.challengers, sustained=sustained)
 
+    def confirm(self, trial: Trial) -> None:
+        """Examine this trial, whatever others promise."""
+        if trial.number not in self._decided:
+            self._examine(trial, self._standing.champion, sustained=False)
+
     def try_kernel(self, source_hash: str, *, sustained: bool) -> None:
         """Examine a kernel's best trials until one passes: a fault may be one setting's alone."""
         own = [t for t in self._standing.trials if t.source_hash == source_hash]

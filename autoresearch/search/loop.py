@@ -186,6 +186,9 @@ class Search:
                     study.finish(sustained=False)  # Then its cost is known, and need not be kept.
                 return
             study.step(patience_s=1.0)
+            # A whole model's workloads can afford only their closing checks.
+            if not self._session.plan.whole and self._ended() is None:
+                study.confirm_earlier_best()
             if self._meter.seconds_left > 3 * self._closing_s():
                 study.promote_if_due()
 

@@ -21,13 +21,17 @@ from autoresearch.model.record import Proof
 from autoresearch.rewrite import Usage
 from autoresearch.search.budget import Meter
 from autoresearch.search.delivery import Delivery, deliveries
+from autoresearch.search.librarian import Librarian
 from autoresearch.search.progress import Champion, Observer, Standing
 from autoresearch.search.shares import weights
 from autoresearch.search.study import Study
 from autoresearch.settings import Budget, JudgeSettings, SearchSettings
 from autoresearch.store.conditions import Conditions, Profile, Yardstick
 from autoresearch.store.folder import RunFolder, stored_proof
+from autoresearch.store.library import Library
+from autoresearch.store.recalled import Recalled
 from autoresearch.task import Task
+from autoresearch.trial import Trial
 
 # A search goes on this many times as long as verifying a combined file took, before the next.
 _TUNING_PER_DELIVERY = 10
@@ -57,6 +61,9 @@ class Plan:
     subject: Subject | None = None
     spent_s: float = 0.0
     """On surveying the subject."""
+    library: Library | None = None
+    recalls: bool = True
+    """Whether a new run with no `start` also starts from the library. Any run adds to it."""
 
     @property
     def whole(self) -> bool:
@@ -112,6 +119,7 @@ class Session:
         self._warnings: list[str] = []
         self._refused: dict[Task, str] = {}
         self._can_profile = True
+        self._librarian: Librarian | None = None
         self._deliveries: list[Delivery] = []
         self._next_delivery = self._next_report = 0.0
 
@@ -140,11 +148,24 @@ class Session:
         plan, lab, self.rewriting = self.plan, self.lab, rewriting
         demands = plan.subject.demands if plan.subject else {}
         examiner = Examiner(lab, {each: d.weights for each, d in demands.items()})
+        if plan.library:
+            path = self.folder.path
+            self._librarian = Librarian(plan.library, plan.backend, lab.device, path, self.warn)
+        recalled: list[tuple[Recalled, Kernel]] = []
         for place, workload in enumerate(plan.workloads):
             starts, on_new_best = self._starts[workload.name], partial(self._new_best, place)
             starts = starts if plan.start else catalogue.in_format(starts, workload)
+            recalled += (own := self._recall(workload, starts))
             study = Study(
-                workload, starts, examiner, self.folder, self.meter, self.observer, on_new_best
+                workload,
+                starts,
+                own,
+                examiner,
+                self.folder,
+                self.meter,
+                self.observer,
+                on_new_best,
+                partial(self._proved_wrong, workload),
             )
             study.unserved = self._refused.get(workload)
             self.studies.append(study)
@@ -152,7 +173,7 @@ class Session:
                 raise UsageError(study.unserved)
         self._deliveries = deliveries([s.standing for s in self.studies], apart=plan.whole)
         named = [(task, kernel) for task, group in self._starts.items() for kernel in group]
-        self.folder.begin(lab.device.name, named, plan.config)
+        self.folder.begin(lab.device.name, named, plan.config, recalled)
         if plan.subject:
             self.folder.keep_inventory(plan.subject.inventory)
         self.conditions = self.folder.conditions or Conditions(lab.device)
@@ -275,10 +296,30 @@ class Session:
             )
         return {task: [k for owner, k in stored if owner == task] for task in tasks}
 
+    def _recall(self, workload: Task, starts: list[Kernel]) -> list[tuple[Recalled, Kernel]]:
+        plan, folder = self.plan, self.folder
+        if folder.begun:
+            own = [each for each in folder.recalled if each.workload == workload.label]
+            return [(each, folder.kernel(each.name, each.source_hash)) for each in own]
+        if not (self._librarian and plan.recalls and plan.start is None):
+            return []
+        found = self._librarian.recall(workload, starts)
+        if found and not plan.whole:
+            origins = "; ".join(dict.fromkeys(each.origin for each, _ in found))
+            self.observer.note(f"starting also from the library's winners at {origins}")
+        return found
+
+    def _proved_wrong(self, workload: Task, trial: Trial) -> None:
+        # What fails only `judge.deterministic` is right for everyone else.
+        if self._librarian and not self.plan.judge.deterministic:
+            self._librarian.withdraw(workload, trial)
+
     def _new_best(self, place: int) -> None:
         self.publish(State.RUNNING)
         standing = self.studies[place].standing
         assert standing.champion is not None
+        if self._librarian:
+            self._librarian.keep(standing)
         trial, label = standing.champion.trial, standing.workload.label
         known = self.conditions.profiles.get(label)
         if not (self.rewriting and self._can_profile and self.lab.device.timed) or (

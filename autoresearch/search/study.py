@@ -20,11 +20,12 @@ from autoresearch.search.leaders import Leaders
 from autoresearch.search.plateau import plateau
 from autoresearch.search.population import Member, Population
 from autoresearch.search.progress import Observer, Standing
-from autoresearch.search.tuner import Tuner, configurations
+from autoresearch.search.tuner import QUEUED, Tuner, configurations
 from autoresearch.settings import SearchSettings
 from autoresearch.store.folder import RunFolder
+from autoresearch.store.recalled import Recalled
 from autoresearch.task import Task
-from autoresearch.trial import Resources, Trial, Verdict
+from autoresearch.trial import Resources, Status, Trial, Verdict
 
 # Tuning goes on this many times as long as the last promotion took, before the next one.
 _TUNING_PER_PROMOTION = 6
@@ -43,12 +44,18 @@ class Study:
         self,
         workload: Task,
         starts: Sequence[Kernel],
+        recalled: Sequence[tuple[Recalled, Kernel]],
         examiner: Examiner,
         folder: RunFolder,
         meter: Meter,
         observer: Observer,
         on_new_best: Callable[[], None],
+        on_wrong: Callable[[Trial], None],
     ) -> None:
+        self._recalled = [each for each, _ in recalled]
+        # A model's first request builds on the first of these.
+        starts = [*(k for each, k in recalled if each.leads), *starts, *(k for _, k in recalled)]
+        starts = list({kernel.hash: kernel for kernel in starts}.values())
         trials = [trial for trial in folder.trials.records if trial.workload == workload.label]
         self.population = Population(folder, workload.label, starts)
         self.standing = Standing(workload, self.population, trials=trials)
@@ -74,7 +81,8 @@ class Study:
         self._folder = folder
         self._meter = meter
         self._observer = observer
-        self._on_new_best = on_new_best
+        self._on_new_best, self._on_wrong = on_new_best, on_wrong
+        self._earlier_best: Trial | None = None
         self._leaders = Leaders(examiner, self.standing, folder, meter, self._record)
         brief = meter.ends_at_plateau
         self._next_promotion = _FIRST_PROMOTION_IF_BRIEF_S if brief else _FIRST_PROMOTION_S
@@ -161,8 +169,9 @@ class Study:
             self.abandon_builds()
             self.exhausted = True
             return
-        while len(self.building) < min(most, self._lab.crew.compilers + 2):
-            candidate = self.ladder.ask(self._in_flight())
+        while len(self.building) < min(most, self._lab.crew.compilers + QUEUED):
+            recalled = (self._tuner.ask_for(r.source_hash, r.params) for r in self._recalled)
+            candidate = next(filter(None, recalled), None) or self.ladder.ask(self._in_flight())
             if candidate is None and not self._rewriting:
                 climbing = {member.source_hash for member in self.ladder.climbing}
                 candidate = self._tuner.ask(set(self._tuner.kernels) - climbing)
@@ -177,10 +186,20 @@ class Study:
         """Judge the oldest candidate that has been built, if one is ready in time."""
         start = time.monotonic()
         self._observer.doing("tuning")
-        concurrent.futures.wait(self.building, patience_s, concurrent.futures.FIRST_COMPLETED)
-        if build := next((build for build in self.building if build.done()), None):
+        # However short the budget, a repeat search must not end below its earlier best.
+        leading = [build for build, each in self.building.items() if self._leads(each)]
+        builds = leading or list(self.building)
+        concurrent.futures.wait(builds, patience_s, concurrent.futures.FIRST_COMPLETED)
+        if build := next((build for build in builds if build.done()), None):
             self._judge(self.building.pop(build), build)
         self.seconds += time.monotonic() - start
+
+    def confirm_earlier_best(self) -> None:
+        """As soon as it has had its trial. From then on, only a duel can unseat it."""
+        if trial := self._earlier_best:
+            self._earlier_best = None
+            with self._promoting():
+                self._leaders.confirm(trial)
 
     def promote_if_due(self, *, idle: bool = False) -> bool:
         """Returns whether it did. A kernel that is still climbing may make it needless."""
@@ -224,6 +243,8 @@ class Study:
         workload = self.standing.workload
         inherited = parent.best.params if parent and parent.best else None
         choices = configurations(kernel, self._seed, inherited)
+        recalled = [each.params for each in self._recalled if each.source_hash == kernel.hash]
+        choices += [params for params in recalled if params not in choices]  # Of a sampled space.
         try:
             screen(kernel, self._lab.backend)  # A folder may have come from elsewhere.
             supported = self._lab.supported(kernel, workload, choices)
@@ -231,6 +252,14 @@ class Study:
             return f"{kernel.name} does not load: {failure}"
         self._tuner.add(kernel, supported)
         return None if supported else kernel.excuse(workload)
+
+    def _recall_of(self, candidate: Candidate) -> Recalled | None:
+        setting = candidate.kernel.hash, candidate.params
+        return next((r for r in self._recalled if (r.source_hash, r.params) == setting), None)
+
+    def _leads(self, candidate: Candidate) -> bool:
+        recalled = self._recall_of(candidate)
+        return bool(recalled and recalled.leads)
 
     def _in_flight(self) -> collections.Counter[str]:
         return collections.Counter(candidate.kernel.hash for candidate in self.building.values())
@@ -274,6 +303,10 @@ class Study:
         self._bar = max(self._bar, trial.speedup or 0.0)
         self._may_promote |= self._leaders.challenges(trial)
         self._observer.trial(trial, self.standing, self._meter.spent)
+        if trial.status is Status.WRONG and self._recall_of(candidate):
+            self._on_wrong(trial)
+        elif trial.status is Status.OK and self._leads(candidate):
+            self._earlier_best = trial
 
     @contextlib.contextmanager
     def _promoting(self) -> Iterator[None]:
@@ -296,3 +329,5 @@ class Study:
             self._on_new_best()
         elif verdict.decision == "rejected":
             self._bar, self._may_promote = 0.0, True  # The bar may have been this trial's.
+            if verdict.status is Status.WRONG:
+                self._on_wrong(trial)

@@ -18,6 +18,8 @@ from autoresearch.kernel import Candidate, Kernel
 from autoresearch.settings import SearchSettings
 from autoresearch.trial import Outcome, Param, Params, Status
 
+QUEUED = 2
+"""Candidates that are asked for ahead, beyond one for each compile process."""
 _MOST_CONFIGURATIONS = 20_000
 _MOST_OBSERVATIONS = 192
 _MOST_SCORED = 2048
@@ -99,6 +101,12 @@ class Tuner:
         _, index, arm = max(hopes, key=lambda hope: hope[0])
         return arm.take(index)
 
+    def ask_for(self, source_hash: str, params: Params) -> Candidate | None:
+        """That very configuration, unless it is not supported or has been asked for."""
+        arm = self._arms.get(source_hash)
+        index = arm.untried_index(params) if arm and self.is_open(source_hash) else None
+        return arm.take(index) if arm and index is not None else None
+
     def tell(self, source_hash: str, params: Params, outcome: Outcome) -> None:
         """Also takes trials that an earlier process asked for."""
         if arm := self._arms.get(source_hash):
@@ -167,6 +175,10 @@ class _Arm:
 
     def is_hopeless(self, lead: float) -> bool:
         return self.best < lead * _HOPELESS.get(min(self.told - self.unfit, max(_HOPELESS)), 0)
+
+    def untried_index(self, params: Params) -> int | None:
+        index = self._index.get(_key(params))
+        return None if index is None or self._taken[index] else index
 
     def take(self, index: int) -> Candidate:
         self._taken[index] = True

@@ -6,7 +6,7 @@ import fcntl
 import os
 import tempfile
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import filelock
@@ -21,6 +21,7 @@ from autoresearch.rewrite import Rewrite
 from autoresearch.store.conditions import Conditions
 from autoresearch.store.files import read_json, replace_file
 from autoresearch.store.journal import Journal
+from autoresearch.store.recalled import Recalled
 from autoresearch.store.transcript import Transcript
 from autoresearch.trial import Trial, Verdict
 
@@ -60,6 +61,7 @@ class _Start:
 class _Identity(_Version):
     device: str
     kernels: list[_Start]
+    recalled: list[Recalled] = field(default_factory=list)
 
 
 def holds_run(path: Path) -> bool:
@@ -126,6 +128,10 @@ class RunFolder:
         return {start.source_hash: start.name for start in starts}
 
     @property
+    def recalled(self) -> list[Recalled]:
+        return self._identity.recalled if self._identity else []
+
+    @property
     def conditions(self) -> Conditions | None:
         path = self.path / _CONDITIONS
         return read_json(path, Conditions) if path.is_file() else None
@@ -144,12 +150,18 @@ class RunFolder:
                 f"new run={start if (self.path / 'best.py').exists() else ''}"
             )
 
-    def begin(self, device: str, kernels: Sequence[tuple[str, Kernel]], config: str) -> None:
+    def begin(
+        self,
+        device: str,
+        kernels: Sequence[tuple[str, Kernel]],
+        config: str,
+        recalled: Sequence[tuple[Recalled, Kernel]] = (),
+    ) -> None:
         if self._identity is None:
-            for _, kernel in kernels:
+            for _, kernel in (*kernels, *recalled):
                 self.keep_source(kernel.source)
             starts = [_Start(task, kernel.name, kernel.hash) for task, kernel in kernels]
-            self._identity = _Identity(FORMAT, device, starts)
+            self._identity = _Identity(FORMAT, device, starts, [each for each, _ in recalled])
             self.write(_IDENTITY, msgspec.json.format(msgspec.json.encode(self._identity)))
         self.write(CONFIG, config.encode())
 

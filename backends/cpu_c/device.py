@@ -65,10 +65,12 @@ _COPY_FLOATS = 1 << 19
 
 
 def describe(compiler: list[str]) -> Device:
+    pools = [pool for pool in threadpoolctl.threadpool_info() if pool["user_api"] == "blas"]
+    # In a user's own process, other packages may have loaded a BLAS beside NumPy's.
+    bundled = [pool for pool in pools if "numpy" in pool["filepath"]]
     blas = [
         f"{pool['internal_api']} {pool['version']} ({pool.get('architecture', 'native')})"
-        for pool in threadpoolctl.threadpool_info()
-        if pool["user_api"] == "blas"
+        for pool in bundled or pools
     ]
     banner = subprocess.run([*compiler, "--version"], capture_output=True, text=True, check=False)
     traits = np.zeros(len(_TRAITS), np.int64)
