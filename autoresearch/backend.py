@@ -126,6 +126,7 @@ class Ledger(Protocol):
     """The engine's record of one call, which a `Runtime` fills in."""
 
     launches: int
+    permits_library: bool
 
     def allocate(self, size: int) -> Array:
         """Bytes between guard bands, for an allocation that the kernel makes."""
@@ -140,7 +141,10 @@ class Ledger(Protocol):
         """The call is about to be made again, and may have the same memory again."""
 
     def refuse(self, operation: str) -> None:
-        """The kernel asked its framework to compute. Raises."""
+        """The kernel asked its framework for what this task does not allow. Raises."""
+
+    def delegate(self, operation: str) -> None:
+        """The kernel asked its framework to compute. Raises, unless the task permits that."""
 
 
 class Batch(Protocol):
@@ -192,6 +196,14 @@ class Runtime(Protocol):
     def classify(self, error: BaseException) -> Status: ...
 
 
+@runtime_checkable
+class MixedRuntime(Runtime, Protocol):
+    """A timing runtime whose backend `mixes_library`."""
+
+    def own_shares(self, run: Run, inputs: Inputs, ledger: Ledger) -> tuple[object, list[float]]:
+        """A call's result, and samples of the share of its time that is not the library's."""
+
+
 class Profiler(Protocol):
     """A program that reads the device's hardware counters."""
 
@@ -219,6 +231,8 @@ class Backend(ABC):
     """Dotted names inside those that kernels may not use."""
     asynchronous: ClassVar[bool] = True
     """Whether a call returns before its work ends, so that it has a launch cost of its own."""
+    mixes_library: ClassVar[bool] = False
+    """Whether it can judge a kernel that leaves part of its work to the framework."""
     sample_seconds: ClassVar[float] = 0.0
     """Where starting the device has a cost, the length of sample that hides it."""
     copies: ClassVar[tuple[str, ...]] = ()

@@ -179,6 +179,15 @@ class Task(ABC):
         return None
 
     @property
+    def permits_library(self) -> bool:
+        """Whether a kernel may leave part of the work to its framework."""
+        return bool(self.options.get("library_calls"))
+
+    def as_kernel(self, source: str) -> str:
+        """The kernel file for a solution, which a task may also take in a form of its own."""
+        return source
+
+    @property
     def ceiling_dtype(self) -> str:
         """That of the library's product whose rate is the roofline."""
         return self.dtype

@@ -118,6 +118,8 @@ class Measurement:
     sustained: Sustained | None = None
     peers: list[Peer] = field(default_factory=list)
     copy: Copy | None = None
+    own_share: float | None = None
+    """Of the device's time for a call that also uses the library, that in its own kernels."""
 
 
 @dataclass(frozen=True)
@@ -131,6 +133,8 @@ class Findings:
     measurement: Measurement | None = None
     stored: list[str] = field(default_factory=list)
     """A model's own tensors on which it was also right."""
+    library_calls: list[str] = field(default_factory=list)
+    """The operations that it leaves to its framework, where the task permits that."""
 
 
 @dataclass(frozen=True)

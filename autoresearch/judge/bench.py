@@ -11,7 +11,7 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
-from autoresearch.backend import Backend, Batch, Inputs, LazyBatch, Run
+from autoresearch.backend import Backend, Batch, Inputs, LazyBatch, MixedRuntime, Run
 from autoresearch.errors import Rejection
 from autoresearch.judge import guards, mailbox
 from autoresearch.judge.guards import POISON, CallLedger, Guarded, differences
@@ -70,13 +70,24 @@ class Bench:
     def unload(self, key: int) -> None:
         del self._entries[key]
 
-    def call(self, key: int, deal: Deal, shift: int) -> int:
-        """Make one watched call and post its results. Returns the bytes that it allocated."""
+    def call(self, key: int, deal: Deal, shift: int) -> tuple[int, list[str]]:
+        """Make one watched call and post its results. Returns its bytes and its library calls."""
         self._fill(key, deal, [shift])
-        ledger = self._ledger(key, poison_at_once=True)
+        ledger = self._ledger(key, deal, poison_at_once=True)
         result = self._runtime.verify(self._bound(key, deal), self._inputs(key, deal, 0), ledger)
         self._post(deal, 0, result, ledger)
-        return ledger.allocated_bytes if ledger else 0
+        return (ledger.allocated_bytes, ledger.library_calls) if ledger else (0, [])
+
+    def own_share(self, key: int, deal: Deal, shift: int) -> list[float]:
+        """Post a call's results, and return samples of the share of time in its own kernels."""
+        self._fill(key, deal, [shift])
+        ledger = self._ledger(key, deal, poison_at_once=False)
+        assert ledger is not None
+        assert isinstance(self._runtime, MixedRuntime)
+        run, inputs = self._bound(key, deal), self._inputs(key, deal, 0)
+        result, shares = self._runtime.own_shares(run, inputs, ledger)
+        self._post(deal, 0, result, ledger)
+        return shares
 
     def spin(
         self, key: int, deal: Deal, shift: int, calls: int, span: tuple[float, float]
@@ -108,7 +119,7 @@ class Bench:
         entry.batch, entry.ledgers = None, []
         self._fill(key, deal, [0])
         for _ in range(2):  # The first call may also load the code.
-            warm_up = self._ledger(key, poison_at_once=False)
+            warm_up = self._ledger(key, deal, poison_at_once=False)
             start = time.perf_counter()
             self._runtime.verify(run, self._inputs(key, deal, 0), warm_up)
             self._arrays.wait()
@@ -120,7 +131,7 @@ class Bench:
         by_memory = memory // held if held else most
         calls = max(1, min(most, by_time, by_memory))
         self._fill(key, deal, [0] * calls)
-        entry.ledgers = [self._ledger(key, poison_at_once=False) for _ in range(calls)]
+        entry.ledgers = [self._ledger(key, deal, poison_at_once=False) for _ in range(calls)]
         slots = [self._inputs(key, deal, slot) for slot in range(calls)]
         entry.batch = self._runtime.time(run, slots, entry.ledgers)
         return calls, allocated
@@ -153,9 +164,10 @@ class Bench:
         entry = self._entries[key]
         return with_mutable_inputs(entry.loaded.bind(entry.candidate, deal.workload), deal.workload)
 
-    def _ledger(self, key: int, *, poison_at_once: bool) -> CallLedger | None:
-        watched = not self._entries[key].candidate.library
-        return CallLedger(self._arrays, poison_at_once) if watched else None
+    def _ledger(self, key: int, deal: Deal, *, poison_at_once: bool) -> CallLedger | None:
+        if self._entries[key].candidate.library:
+            return None
+        return CallLedger(self._arrays, poison_at_once, deal.workload.permits_library)
 
     def _inputs(self, key: int, deal: Deal, slot: int) -> Inputs:
         prepared, arrays = self._entries[key].prepared, enumerate(self._slots[slot].arrays)

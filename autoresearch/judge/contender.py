@@ -5,6 +5,7 @@ import itertools
 import secrets
 import time
 from collections.abc import Iterator
+from statistics import median
 from types import NoneType
 from typing import Any, TypeVar
 
@@ -36,6 +37,8 @@ class Contender:
         self.call_bytes = 0
         """What each of those allocates; 0 for a library, which is not watched."""
         self.peak_bytes = 0
+        self.library_calls: list[str] = []
+        """Those of its last checked call."""
         self.bit_identical = True
         self.failed = False
         self._lab = lab
@@ -48,7 +51,7 @@ class Contender:
 
     def check_call(self, deal: Deal, shift: int = 0, occasion: str = "") -> None:
         with self._on(deal, occasion):
-            allocated = self._ask(int, deal, "call", shift)
+            allocated, self.library_calls = self._ask(tuple[int, list[str]], deal, "call", shift)
             self._rule(shift)
         self.peak_bytes = max(self.peak_bytes, allocated)
 
@@ -59,6 +62,14 @@ class Contender:
             launch = self._ask(float, deal, "spin", shift, calls, (seconds, self._seconds / 2))
             self._rule(shift)
         return launch
+
+    def own_share(self, deal: Deal) -> float | None:
+        """Of a call's time on the device, the share that its library calls leave."""
+        shift = new_shift()
+        with self._on(deal, "while its library calls were timed"):
+            shares = self._ask(list[float], deal, "own_share", shift)
+            self._rule(shift)
+        return median(shares) if shares else None
 
     def arm(self, deal: Deal, most: int, memory: int) -> None:
         with self._on(deal, "while being prepared for timing"):

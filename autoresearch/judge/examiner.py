@@ -196,7 +196,7 @@ class Examination:
         self._workload = workload
         distributions = DISTRIBUTIONS + workload.own_distributions
         self._check_thoroughly(cases[0], distributions)
-        peak_bytes = contender.peak_bytes
+        peak_bytes, library_calls = contender.peak_bytes, contender.library_calls
         own = examiner.stored.get(workload, ())
         stored = check_stored(self._lab, contender, workload, cases[0], own)
         try:
@@ -215,6 +215,7 @@ class Examination:
             contender.bit_identical if timed else None,
             resources,
             stored=stored,
+            library_calls=library_calls,
         )
 
     def against(self, incumbent: Candidate) -> Speedup | None:
@@ -239,6 +240,7 @@ class Examination:
         launches = [
             contender.check_many_calls(deal, _LAUNCH_CALLS, _LAUNCH_S) * 1e6 for contender in pair
         ]
+        own_share = self._contender.own_share(deal) if self.findings.library_calls else None
         self._check_timed_batch()
         peers, copy = (
             race_peers(self._lab, self._lab.deal(self._workload), pair[0], baseline)
@@ -259,6 +261,7 @@ class Examination:
             sustained=under_load,
             peers=peers,
             copy=copy,
+            own_share=own_share,
         )
         return dataclasses.replace(self.findings, measurement=measurement)
 

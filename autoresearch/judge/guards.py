@@ -53,8 +53,11 @@ class CallLedger:
     arrays: Arrays
     poison_at_once: bool
     """False in a batch, where poisoning happens outside the timing, in `reset`."""
+    permits_library: bool = False
     launches: int = 0
     library_calls: list[str] = field(default_factory=list)
+    """Those that were permitted."""
+    _refusal: Rejection | None = None
     buffers: list[Guarded] = field(default_factory=list)
     _vouched: int = 0
     _used: int = 0
@@ -87,8 +90,15 @@ class CallLedger:
             buffer.payload[...] = POISON
 
     def refuse(self, operation: str) -> None:
-        self.library_calls.append(operation)
-        raise library_work(operation)
+        refusal = _host_work(operation) if self.permits_library else library_work(operation)
+        self._refusal = self._refusal or refusal  # The kernel may catch it.
+        raise refusal
+
+    def delegate(self, operation: str) -> None:
+        if not self.permits_library:
+            self.refuse(operation)
+        if operation not in self.library_calls:
+            self.library_calls.append(operation)
 
     @property
     def allocated_bytes(self) -> int:
@@ -96,8 +106,8 @@ class CallLedger:
 
     def check(self, output_addresses: list[int]) -> None:
         """Raise unless the kernel's own launches wrote new arrays, and stayed inside them."""
-        if self.library_calls:
-            raise library_work(self.library_calls[0])
+        if self._refusal:
+            raise self._refusal
         if not self.launches:
             raise no_launch()
         for address in [] if self._vouched else output_addresses:
@@ -119,6 +129,11 @@ def no_launch() -> Rejection:
 def not_new() -> Rejection:
     message = "it returned an input or a remembered array, not a newly allocated one"
     return Rejection(Status.WRONG, message)
+
+
+def _host_work(operation: str) -> Rejection:
+    message = f"it reads an array's values on the host ({operation}): keep the work on the device"
+    return Rejection(Status.REFUSED, message)
 
 
 def library_work(operation: str) -> Rejection:

@@ -78,6 +78,11 @@ class Lab:
         """Raise `UsageError` unless this device can run `workload`."""
         device = self.device
         self.backend.admit(workload)
+        if workload.permits_library and not self.backend.mixes_library:
+            raise UsageError(
+                f"{self.backend.name} cannot judge kernels that call the library: "
+                "set task.library_calls=false"
+            )
         if workload.dtype not in device.dtypes:
             raise UsageError(
                 f"{self.backend.name} has no {workload.dtype} on {device.name}: "

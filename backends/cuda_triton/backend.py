@@ -45,6 +45,7 @@ class CudaTriton(Backend):
     name = "cuda_triton"
     priority = 2
     framework_alias = "torch"
+    mixes_library = True
     copies = ("x.clone()", "-x")  # The driver's copy is not always as fast as a kernel's.
     allowed_imports = ("torch", "triton", "autoresearch.backends.cuda_triton.cuda_kernel")
     refused_names = (

@@ -1,5 +1,6 @@
 """Compiles a call's kernels for a card, on the host alone, into the shared cache."""
 
+import contextlib
 from collections.abc import Mapping
 from typing import Any
 from unittest.mock import MagicMock
@@ -15,6 +16,7 @@ from autoresearch.trial import Resources, Status
 
 from . import cuda_cpp, helper, resources
 from .failures import classify
+from .hollow import HollowLibrary
 from .standin import StandIn
 
 # The stage of each of Triton's compilers that takes assembly.
@@ -52,7 +54,11 @@ class CardCompiler:
     def compile(self, run: Run, workload: Task) -> Resources:
         self._launches, self._uninterpreted = [], None
         # Host tensors give the real alignment hints, and cost nothing while untouched.
-        run(*blank_inputs(workload, lambda shape, to: torch.empty(shape, dtype=getattr(torch, to))))
+        blank = blank_inputs(
+            workload, lambda shape, to: torch.empty(shape, dtype=getattr(torch, to))
+        )
+        with HollowLibrary() if workload.permits_library else contextlib.nullcontext():
+            run(*blank)
         used = resources.summed_up(self._launches, self._device.traits)
         if hasty := next((one for one in self._launches if one.overlaps and not one.waits), None):
             raise Rejection(

@@ -61,6 +61,7 @@ class _Tape:
 
     def __init__(self) -> None:
         self.launches = 0
+        self.permits_library = False
         self.number = next(_NUMBERS)
         self.allocations: list[torch.Tensor] = []
         self.steps: list[Callable[[], Launch | Fill]] = []
@@ -81,6 +82,8 @@ class _Tape:
 
     def refuse(self, operation: str) -> None:
         raise library_work(operation)
+
+    delegate = refuse
 
     def find(self, address: int) -> Pointer | None:
         for tensor, place in self._places:

@@ -1,5 +1,6 @@
 """Verifies and times on the card. A batch is a CUDA graph, so Python's cost stays out of it."""
 
+import contextlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
@@ -10,7 +11,7 @@ from autoresearch.backend import Arrays, Inputs, Ledger, Run
 from autoresearch.errors import Rejection
 from autoresearch.trial import Status
 
-from . import driver, helper, watch
+from . import driver, helper, share, watch
 from .arrays import TorchArrays
 from .failures import classify
 from .launches import Launches
@@ -65,17 +66,32 @@ class CardRuntime:
         self._anchor.capture_end()
         timers = [torch.cuda.Event, torch.cuda.CUDAGraph, _GraphBatch]
         own = [watch, watch.Operations, driver, TorchArrays, Launches, CardRuntime]
-        own += [helper, helper._CudaFunction, helper.CudaKernel]
+        own += [share, helper, helper._CudaFunction, helper.CudaKernel]
         self.protected: Sequence[object] = [torch, torch.cuda, torch.Tensor, *timers, *own]
 
     def verify(self, run: Run, inputs: Inputs, ledger: Ledger | None) -> object:
         torch.cuda.set_stream(self._stream)
-        return self._call(run, inputs, ledger, alone=True)[0]
+        return self._call(run, inputs, ledger, timed=None)[0]
+
+    def own_shares(self, run: Run, inputs: Inputs, ledger: Ledger) -> tuple[object, list[float]]:
+        torch.cuda.set_stream(self._stream)
+
+        def call(bracket: watch.Bracket) -> object:
+            ledger.rewind()
+            return self._call(run, inputs, ledger, timed=bracket)[0]
+
+        return share.own_shares(call, self._flush)
 
     def time(
         self, run: Run, slots: Sequence[Inputs], ledgers: Sequence[Ledger | None]
     ) -> _GraphBatch:
         torch.cuda.set_stream(self._stream)
+        for inputs, ledger in zip(slots, ledgers, strict=True):
+            if ledger and ledger.permits_library:
+                # Made during the capture, a guarded buffer could take memory that the library has
+                # just freed, and every replay would overwrite its bands. So it is made now.
+                self._call(run, inputs, ledger)
+                ledger.rewind()
         torch.cuda.synchronize()
         graph = torch.cuda.CUDAGraph(keep_graph=True)
         graph.capture_begin(pool=self._anchor.pool())
@@ -93,6 +109,7 @@ class CardRuntime:
         accounted = sum(launches for _, launches in calls)
         if (
             ledgers[0] is not None
+            and not ledgers[0].permits_library
             and (nodes := driver.count_nodes(graph.raw_cuda_graph())) > accounted
         ):
             ledgers[0].refuse(f"the card's trace has {nodes} launches, {accounted} of them its own")
@@ -100,7 +117,11 @@ class CardRuntime:
         return _GraphBatch(graph, [output for output, _ in calls], self._flush, self._stream)
 
     def _call(
-        self, run: Run, inputs: Inputs, ledger: Ledger | None, *, alone: bool = False
+        self,
+        run: Run,
+        inputs: Inputs,
+        ledger: Ledger | None,
+        timed: watch.Bracket | None = contextlib.nullcontext,
     ) -> tuple[object, int]:
         """The result, and how many launches were the kernel's own or its fills."""
         if ledger is None:
@@ -109,11 +130,11 @@ class CardRuntime:
 
         def enter(overlaps: bool) -> None:
             # Later launches follow the kernel's own, and may rely on what those have waited for.
-            if alone and overlaps and not ledger.launches:
+            if not timed and overlaps and not ledger.launches:
                 _follow_latecomer(inputs, operations.allocations)
             ledger.launches += 1
 
-        with watch.watching(ledger, "cuda") as operations, self._launches.heard_by(enter):
+        with watch.watching(ledger, "cuda", timed) as operations, self._launches.heard_by(enter):
             result = run(*inputs)
         return result, ledger.launches + operations.fills
 

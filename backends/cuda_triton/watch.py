@@ -1,12 +1,14 @@
-"""Sees every torch operation of a call: guards allocations, allows views, refuses the rest."""
+"""Sees every torch operation of a call: guards allocations, allows views, reports the rest."""
 
 import contextlib
 from collections.abc import Callable, Iterator
-from typing import Any
+from contextlib import AbstractContextManager
+from typing import Any, TypeAlias
 
 import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_map_only
 
 from autoresearch.backend import Ledger
 
@@ -21,15 +23,26 @@ _FILLED = {
 }
 _FILLS = {"fill_", "zero_"}
 _HARMLESS = {"_unsafe_view", "lift_fresh", "record_stream", "scalar_tensor"}
+_READS = {"_local_scalar_dense", "equal", "is_nonzero"}
 # These hand the values to Python or NumPy without any operation being dispatched.
 _ESCAPES = {"numpy", "tolist", "__array__", "__dlpack__", "apply_", "map_"}
 
+Bracket: TypeAlias = Callable[[], AbstractContextManager[object]]
+"""Is entered around each library call of a timed call."""
+
+
+def computes(func: Any) -> bool:
+    """Whether an operation of torch's does more than take a view."""
+    harmless = func.overloadpacket.__name__ in _HARMLESS
+    return not (func.is_view or torch.Tag.inplace_view in func.tags or harmless)
+
 
 class Operations(TorchDispatchMode):
-    def __init__(self, ledger: Ledger, device_type: str) -> None:
+    def __init__(self, ledger: Ledger, device_type: str, timed: Bracket | None = None) -> None:
         super().__init__()
         self._ledger = ledger
         self._device_type = device_type
+        self._timed = timed
         self.fills = 0
         """Launches that torch has made for fills."""
         self.allocations: list[torch.Tensor] = []
@@ -52,9 +65,24 @@ class Operations(TorchDispatchMode):
             return self._counted(tensor.fill_(value))
         if name in _FILLS:
             return self._counted(func(*args, **kwargs))
-        if not (func.is_view or torch.Tag.inplace_view in func.tags or name in _HARMLESS):
+        if not computes(func):
+            return func(*args, **kwargs)
+        if name in _READS and args[0].device.type == self._device_type:
             self._ledger.refuse(f"torch's {name}")
-        return func(*args, **kwargs)
+        self._ledger.delegate(f"torch's {name}")
+        with (self._timed or contextlib.nullcontext)():
+            result = func(*args, **kwargs)
+        if any(each.alias_info for each in func._schema.returns):
+            return result
+        return tree_map_only(torch.Tensor, self._adopted, result)
+
+    def _adopted(self, made: torch.Tensor) -> torch.Tensor:
+        """The library's result between guard bands, since a kernel may go on to write in it."""
+        if self._timed:  # A copy would be timed too.
+            self._ledger.vouch(made.nbytes)
+            return made
+        guarded = self._guarded(made)
+        return made if guarded is made else guarded.copy_(made)
 
     def _guarded(self, plain: torch.Tensor) -> torch.Tensor:
         if plain.device.type != self._device_type or not plain.numel():
@@ -82,6 +110,8 @@ class _Escapes(TorchFunctionMode):
 
 
 @contextlib.contextmanager
-def watching(ledger: Ledger, device_type: str) -> Iterator[Operations]:
-    with _Escapes(ledger), Operations(ledger, device_type) as operations:
+def watching(
+    ledger: Ledger, device_type: str, timed: Bracket | None = None
+) -> Iterator[Operations]:
+    with _Escapes(ledger), Operations(ledger, device_type, timed) as operations:
         yield operations
