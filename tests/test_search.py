@@ -148,19 +148,6 @@ def test_the_user_can_require_identical_bits(tmp_path):
     assert "different bits" in strict.stdout
 
 
-@pytest.mark.slow
-def test_a_sweep_has_a_folder_a_job_and_outlives_a_failed_one(tmp_path):
-    sweep = ["-m", "task=rmsnorm", "backend=cpu_c", "task.rows=0,8", f"run={ODD_NAME}"]
-    done = cli(*sweep, "budget.trials=1", cwd=tmp_path)
-    assert done.returncode == 1
-    assert "1 of 2 jobs done" in done.stdout
-    job = tmp_path / ODD_NAME / "backend=cpu_c,task.rows=8,task=rmsnorm"
-    assert summary(job)["trials"] == 1
-    cli(*sweep, "budget.trials=2", cwd=tmp_path)
-    assert summary(job)["trials"] == 2
-    assert [path.name for path in tmp_path.iterdir()] == [ODD_NAME]
-
-
 def test_one_budget_is_shared_among_several_workloads(tmp_path):
     workloads = (
         RmsNorm(rows=8, cols=256, dtype="float32"),

@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -39,6 +40,12 @@ class Arguments:
     """As it was typed, since it need not be a path."""
     tokens: str | None = None
     plan: bool = False
+    words: list[str] = field(default_factory=list)
+    """As they were typed."""
+    in_sweep: bool = False
+    """Whether this is one job of a sweep."""
+    on_device: Callable[[str], None] | None = None
+    """Is told which of the machine's devices the search was given."""
 
     @property
     def sweep(self) -> bool:
@@ -95,7 +102,7 @@ def to_override(key: str, value: str) -> str:
 
 
 def parse(words: list[str]) -> Arguments:
-    parsed = Arguments()
+    parsed = Arguments(words=list(words))
     remaining = iter(words)
     for word in remaining:
         key, equals, value = word.partition("=")
@@ -143,6 +150,12 @@ def parse(words: list[str]) -> Arguments:
         raise UsageError("--plan and tokens= belong to model, as in: model model=FILE.gguf --plan")
     if parsed.shows_config and "--resolve" not in parsed.flags:
         parsed.flags.append("--resolve")
-    if parsed.sweep and parsed.command != "search":
-        raise UsageError(f"-m sweeps searches, not {parsed.command}")
+    if parsed.sweep and (parsed.plan or parsed.command not in ("search", "model")):
+        refused = "--plan" if parsed.plan else parsed.command
+        raise UsageError(f"-m sweeps searches and models, not {refused}")
+    if parsed.sweep and parsed.shows_config:
+        raise UsageError("--cfg shows one job: leave out -m, and give one value for each key")
+    for key in () if parsed.sweep else map(key_of, parsed.overrides):
+        if re.match(r"hydra[./](launcher|sweeper)", key):
+            raise UsageError(f"{key} belongs to a sweep: add -m")
     return parsed

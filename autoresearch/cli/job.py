@@ -59,7 +59,9 @@ def device_for(
 ) -> Iterator[None]:
     """Entered before the budget's clock starts."""
     model = conditions.device.name if (conditions := folder.conditions) else None
-    with lease(backend, display.note, model):
+    with lease(backend, display.note, model) as slot:
+        if slot and arguments.on_device:
+            arguments.on_device(slot.name)
         yield
 
 
@@ -151,11 +153,10 @@ def run_job(
     except Rejection as failure:
         raise UsageError(str(failure)) from None
     except KeyboardInterrupt:
-        if holds_run(path):
-            again = "the same command" if arguments.sweep else "python -m autoresearch"
-            where = shlex.quote(f"run={path.parent if arguments.sweep else path}")
+        if holds_run(path) and not arguments.in_sweep:
+            where = shlex.quote(f"run={path}")
             state = "" if any(path.glob("best*.py")) else " before a winner's file was written"
-            Display().say(f"\nStopped{state}. To go on: {again} {where}")
+            Display().say(f"\nStopped{state}. To go on: python -m autoresearch {where}")
         raise
     (_conclude_model if plan.whole else _conclude)(display, result, path)
     return result

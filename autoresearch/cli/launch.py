@@ -1,5 +1,6 @@
 """Runs a function under Hydra, and turns Hydra's errors into one line each."""
 
+import functools
 import os
 import re
 import sys
@@ -10,6 +11,7 @@ import hydra
 import yaml
 from hydra.core.hydra_config import HydraConfig
 from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.override_parser.types import Override, QuotedString
 from hydra.errors import HydraException, MissingConfigException, OverrideParseException
 from omegaconf import DictConfig
 from omegaconf.errors import OmegaConfBaseException
@@ -21,6 +23,12 @@ Job = Callable[[dict[str, Any], list[str]], object]
 """Takes the resolved configuration and the job's overrides."""
 
 
+_EXTRAS = {
+    "hydra/launcher/joblib": "joblib",
+    "hydra/launcher/submitit_local": "submitit",
+    "hydra/launcher/submitit_slurm": "submitit",
+    "hydra/sweeper/optuna": "optuna",
+}
 # Hydra 1.3 warns without this, and 1.4 with it.
 _VERSION_BASE: dict[str, Any] = {"version_base": "1.3"} if hydra.__version__ < "1.4" else {}
 
@@ -59,8 +67,19 @@ def under_hydra(
 
 
 def is_sweep(override: str) -> bool:
+    return _parsed(override).is_sweep_override()
+
+
+def value_of(override: str) -> str:
+    """As text, without Hydra's quotes."""
+    value = _parsed(override).value()
+    return value.text if isinstance(value, QuotedString) else override.partition("=")[2]
+
+
+@functools.cache
+def _parsed(override: str) -> Override:
     try:
-        return OverridesParser.create().parse_overrides([override])[0].is_sweep_override()
+        return OverridesParser.create().parse_overrides([override])[0]
     except HydraException as error:
         raise _usage_error(error, [override]) from None
 
@@ -68,7 +87,10 @@ def is_sweep(override: str) -> bool:
 def _usage_error(error: Exception, overrides: list[str]) -> UsageError:
     text = str(error)
     if isinstance(error, MissingConfigException) and error.options and error.missing_cfg_file:
-        group, _, name = error.missing_cfg_file.partition("/")
+        group, _, name = error.missing_cfg_file.rpartition("/")
+        if extra := _EXTRAS.get(error.missing_cfg_file):
+            mend = f"pip install 'autoresearch[{extra}]'"
+            return UsageError(f"{group}={name} needs a plugin that is not installed: {mend}")
         return unknown(group, name, error.options)
     if isinstance(error, OverrideParseException):
         given = error.override.removeprefix("++")
@@ -87,6 +109,8 @@ def _usage_error(error: Exception, overrides: list[str]) -> UsageError:
     if found := re.search(r"Ambiguous value for argument '(.+?)'", text):
         listed = ", or put sizes in [] to tune them in one run" * found[1].startswith("task.")
         return UsageError(f"{found[1]} gives several values: add -m to sweep over them{listed}")
+    if "does not support sweep type" in text:
+        return UsageError("interval() needs an optimiser: add hydra/sweeper=optuna")
     if isinstance(error, UnicodeDecodeError):
         return UsageError("a configuration file is not UTF-8: save it as UTF-8")
     lines = text.splitlines() or [repr(error.__cause__)]

@@ -1,6 +1,7 @@
 """Chooses the command, and turns its ending into an exit status."""
 
 import importlib
+import shlex
 import signal
 import sys
 from pathlib import Path
@@ -8,6 +9,7 @@ from pathlib import Path
 from autoresearch import __version__
 from autoresearch.cli.arguments import parse
 from autoresearch.errors import UsageError
+from autoresearch.store.sweep import holds_sweep, stored_command
 from autoresearch.text import printable
 
 _MODULES = {"list": "listing"}
@@ -24,8 +26,10 @@ def main(words: list[str]) -> int:
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # A scheduler's way of saying Ctrl-C.
     try:
         arguments = parse(words)
+        if not arguments.sweep and arguments.command in ("search", "model", "submit", "brief"):
+            _refuse_a_sweep(arguments.paths.get("run"))
         # Imported only now, so that help and typos are quick.
-        name = _MODULES.get(arguments.command, arguments.command)
+        name = "sweep" if arguments.sweep else _MODULES.get(arguments.command, arguments.command)
         status: int = getattr(importlib.import_module(f"autoresearch.cli.{name}"), name)(arguments)
     except UsageError as error:
         print(f"error: {printable(' '.join(str(error).splitlines()))}", file=sys.stderr)
@@ -33,3 +37,11 @@ def main(words: list[str]) -> int:
     except KeyboardInterrupt:
         return _INTERRUPTED
     return status
+
+
+def _refuse_a_sweep(folder: Path | None) -> None:
+    if folder and holds_sweep(folder):
+        raise UsageError(
+            f"{folder} is a sweep: name one of its jobs' folders, or go on with all of them by "
+            f"python -m autoresearch {shlex.join(stored_command(folder))}"
+        )

@@ -6,23 +6,18 @@ from autoresearch.cli import resume
 from autoresearch.cli.arguments import Arguments, key_of
 from autoresearch.cli.job import new_folder, run_job, succeeded
 from autoresearch.cli.launch import launch
-from autoresearch.cli.sweep import sweep
 from autoresearch.errors import UsageError
 
 
 def search(arguments: Arguments) -> int:
     folder = arguments.paths.get("run")
     resuming = folder and resume.stored_config(folder)
-    if resuming and arguments.sweep:
-        raise UsageError(f"{folder} is a single run, not a sweep: leave out -m")
     if not (resuming and "model" in resuming):
         for key in (key_of(each) for each in arguments.overrides if each.startswith("model.")):
             raise UsageError(f"{key} belongs to model, as in: model model=ORG/NAME {key}=...")
     if (original := arguments.paths.get("replay")) and not resuming:
         arguments.overrides[:0] = resume.of_replay(original, arguments)
     overrides = resume.with_stored_choices(folder, arguments)
-    if arguments.sweep:
-        return sweep(arguments, overrides, folder or new_folder("sweep"))
     found: list[bool] = []
 
     def job(values: dict[str, Any], own: list[str]) -> None:

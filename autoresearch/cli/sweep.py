@@ -1,70 +1,122 @@
-"""A Hydra multirun: a folder a job, and a failed job does not end the others."""
+"""A Hydra multirun of searches, or of whole models: the process that starts it and sums it up."""
 
-import hashlib
-import re
-import traceback
+import contextlib
+import dataclasses
+import os
+import shlex
+import shutil
+import threading
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
-from autoresearch.cli import resume
-from autoresearch.cli.arguments import Arguments, key_of, literal
+import filelock
+
+from autoresearch.cli.arguments import Arguments, literal
 from autoresearch.cli.display import Display
-from autoresearch.cli.job import run_job, succeeded
-from autoresearch.cli.launch import is_sweep, launch
+from autoresearch.cli.job import new_folder
+from autoresearch.cli.launch import under_hydra
+from autoresearch.cli.launchers import Supervisor
+from autoresearch.cli.sweep_axes import Axes
+from autoresearch.cli.sweep_job import Runner
 from autoresearch.errors import UsageError
-from autoresearch.report import wording
-from autoresearch.store.folder import SWEEP, writable_folder
+from autoresearch.store.folder import holds_run, writable_folder
+from autoresearch.store.sweep import JOB, Job, Process, State, holds_sweep, keep_job, read_sweep
 
-_LONGEST_NAME = 120
+_LOCK, _HYDRAS_OWN = ".lock", "multirun.yaml"
+_POLL_S = 1.0
 
 
-def sweep(arguments: Arguments, overrides: list[str], folder: Path) -> int:
-    display = Display()
-    naming = {key_of(override) for override in arguments.overrides if _names_jobs(override)}
-    lines: list[str] = []
-    failures: list[str] = []
-
-    def job(values: dict[str, Any], own: list[str]) -> float | None:
-        name = _folder_name([override for override in own if key_of(override) in naming])
-        display.say(f"\n== {name}", "bold")
-        result = None
+def sweep(arguments: Arguments) -> int:
+    if (folder := arguments.paths.get("run")) is None:
+        folder = new_folder("sweep")
+        arguments.words.append(f"run={folder}")
+    if holds_run(folder):
+        raise UsageError(f"{folder} is a single run, not a sweep: leave out -m")
+    axes, display = Axes.of(arguments), Display()
+    runner = Runner(axes, folder.absolute())
+    supervisor = Supervisor(runner)
+    overrides = [*axes.overrides, f"hydra.sweep.dir={literal(str(runner.folder))}"]
+    with _held(folder):
         try:
-            result = run_job(values, own, folder / name, arguments)
-            text = wording.overall(result.standings)
-        except UsageError as error:
-            text = f"error: {error}"
-            display.say(text, "red")
-        except Exception as error:
-            traceback.print_exc()
-            text = f"error: {error!r}"
-        lines.append(f"{name}: {text}")
-        if result is None or not succeeded(result):
-            failures.append(name)
-            return None
-        return wording.mean_speedup(result.standings)
+            with supervisor.installed(), _announcing(supervisor, display):
+                under_hydra(runner.run, arguments.flags, overrides)
+        except KeyboardInterrupt:
+            _conclude(supervisor, folder, display)
+            again = shlex.join(["python", "-m", "autoresearch", *arguments.words])
+            display.say(f"\nStopped. To go on: {again}")
+            raise
+        except ValueError:
+            if {job.message for job in supervisor.jobs} != {"untimed"}:
+                raise
+            raise UsageError(
+                "no job was timed, so the sweeper has nothing to optimise: run it where the "
+                "backend has its device"
+            ) from None
+        _conclude(supervisor, folder, display)
+    return 1 if any(job.state is State.FAILED for job in supervisor.jobs) else 0
 
+
+@contextlib.contextmanager
+def _held(folder: Path) -> Iterator[None]:
+    if holds_sweep(folder):
+        read_sweep(folder)  # It may be of a newer format.
+    else:
+        for name in filter(lambda name: (folder / name).exists(), ("report.html", "results.tsv")):
+            raise UsageError(f"{folder} holds {name} but is no sweep: give another run=")
     with writable_folder(folder):
         try:
-            launch(job, arguments.flags, [*overrides, f"hydra.sweep.dir={literal(str(folder))}"])
-        finally:
-            if list(folder.iterdir()) == [folder / SWEEP]:  # No job began.
-                (folder / SWEEP).unlink()
-    if lines:
-        done = len(lines) - len(failures)
-        display.say(f"\n{done} of {len(lines)} jobs done, in {folder}", "bold")
-    for line in lines:
-        display.say(f"  {line}")
-    return 1 if failures else 0
+            lock = filelock.FileLock(folder / _LOCK, blocking=False).acquire()
+        except filelock.Timeout:
+            raise UsageError(f"{folder} is in use: wait, or give another run=") from None
+        with lock:
+            try:
+                yield
+            finally:
+                for name in () if holds_sweep(folder) else (_LOCK, _HYDRAS_OWN):
+                    (folder / name).unlink(missing_ok=True)
 
 
-def _names_jobs(override: str) -> bool:
-    """What a resume may change stays out of the jobs' names, unless it tells them apart."""
-    return key_of(override).partition(".")[0] not in resume.CHANGEABLE or is_sweep(override)
+@contextlib.contextmanager
+def _announcing(supervisor: Supervisor, display: Display) -> Iterator[None]:
+    """A line as each job gets its device and as it ends, if it is in another process."""
+    ended, own = threading.Event(), Process.own()
+
+    def watch() -> None:
+        told: dict[str, str] = {}
+        while not ended.wait(_POLL_S):
+            with contextlib.suppress(OSError, UsageError):  # A cluster's files may lag.
+                for job in supervisor.jobs:
+                    if job.process not in (None, own) and told.get(job.name) != _line(job):
+                        told[job.name] = _line(job)
+                        display.say(told[job.name])
+
+    watcher = threading.Thread(target=watch, daemon=True)
+    watcher.start()
+    try:
+        yield
+    finally:
+        ended.set()
+        watcher.join()
 
 
-def _folder_name(overrides: list[str]) -> str:
-    name = ",".join(sorted(override.replace("++task.", "task.") for override in overrides))
-    safe = re.sub(r"[^\w.,=+-]", "_", name)
-    if safe == name and len(name) <= _LONGEST_NAME:
-        return name
-    return f"{safe[:_LONGEST_NAME]}-{hashlib.sha256(name.encode()).hexdigest()[:8]}"
+def _line(job: Job) -> str:
+    if job.state is State.RUNNING and job.process:
+        doing = f"running on {job.device}" if job.device else f"started on {job.process.host}"
+        return f"{job.name}: {doing}"
+    return f"{job.name}: {job.state}: {job.message}".removesuffix(": ")
+
+
+def _conclude(supervisor: Supervisor, folder: Path, display: Display) -> None:
+    if not supervisor.names:
+        return
+    for job in read_sweep(folder).jobs:
+        if job.name not in supervisor.names:
+            if os.listdir(folder / job.name) == [JOB]:  # An earlier command's, and never begun.
+                shutil.rmtree(folder / job.name)
+        elif job.state is State.RUNNING:
+            keep_job(folder, dataclasses.replace(job, state=State.INTERRUPTED))
+    jobs = supervisor.jobs
+    done = [job for job in jobs if job.state is State.DONE]
+    display.say(f"\n{len(done)} of {len(jobs)} jobs done, in {folder}", "bold")
+    for job in jobs:
+        display.say(f"  {_line(job)}")

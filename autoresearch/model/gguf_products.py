@@ -6,6 +6,8 @@ from collections.abc import Iterator
 from autoresearch.model.gguf_file import Contents, Tensor
 from autoresearch.model.inventory import Inventory, Omission, Operation, StoredInput, merged, stamp
 
+TASK = "quant_matmul"
+
 _EMBEDDING, _OUTPUT = "token_embd.weight", "output.weight"
 _TABLE = re.compile(r"(.*[._])?((token|position|pos)_embd|token_types|embedding|rel_b)(\.weight)?")
 _EXPERTS = re.compile(r".*_(ch)?exps(\..*)?")
@@ -32,7 +34,7 @@ def inventory(contents: Contents, tokens: list[int]) -> Inventory:
         source=str(contents.paths[0]),
         fingerprint=contents.fingerprint(),
         description=f"{_architecture(contents)}, {len(contents.tensors)} tensors{parts}",
-        task="quant_matmul",
+        task=TASK,
         tokens=tokens,
         operations=sorted(operations, key=lambda operation: -operation.bytes),
         omissions=merged(omissions),

@@ -59,6 +59,8 @@ class Job:
     device: str | None = None
     """Which of the machine's devices it was given."""
     process: Process | None = None
+    terms: str = ""
+    """A digest of the keys that a resume may change. With the same, a job that is done stays so."""
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,175 @@
+"""Sweeps in this process, with the scripted judge."""
+
+import shlex
+from importlib.util import find_spec
+
+import pytest
+import yaml
+
+from autoresearch.cli.main import main
+from autoresearch.store.sweep import read_sweep
+
+from . import scripted_judge
+from .scripted_judge import kernel
+from .support import SMALL_RMSNORM, cli, summary
+
+pytestmark = pytest.mark.usefixtures("scripted_search")
+BASE = ["-m", "task=rmsnorm", "backend=cpu_c", "run=s"]
+OPTUNA = [*BASE, "hydra/sweeper=optuna"]
+needs_optuna = pytest.mark.skipif(not find_spec("optuna"), reason="needs the optuna extra")
+
+
+@pytest.fixture
+def opened(tmp_path, monkeypatch):
+    """The workload of each search that was started. `k.py` is a kernel with a speedup of 2."""
+    (tmp_path / "k.py").write_text(kernel(1, gains=(1, 2, 0.5)))
+    seen = []
+    monkeypatch.setattr(scripted_judge.Lab, "admit", lambda _, workload: seen.append(workload))
+    return seen
+
+
+def interrupt_at(monkeypatch, opened, count):
+    def admit(_, workload):
+        opened.append(workload)
+        if len(opened) == count:
+            raise KeyboardInterrupt
+
+    monkeypatch.setattr(scripted_judge.Lab, "admit", admit)
+
+
+def states(folder):
+    return [str(job.state) for job in read_sweep(folder).jobs]
+
+
+def test_failed_jobs_are_recorded_and_end_nothing(tmp_path, opened, capfd):
+    words = ["-m", "task=softmax,rmsnorm", "backend=cpu_c", "task.rows=0,8", "task.cols=64"]
+    assert main([*words, "start=k.py", "run=a b,${c}"]) == 1
+    assert "2 of 4 jobs done" in capfd.readouterr().out
+    sweep = read_sweep(tmp_path / "a b,${c}")
+    assert sweep.varied == ["task", "task.rows"]
+    assert [job.objective for job in sweep.jobs] == [None, 2, None, 2]
+    assert "task.rows=0 is not a size" in sweep.jobs[0].message
+    assert [each.label for each in opened] == [
+        f"{task} rows=8 cols=64 float32" for task in ("softmax", "rmsnorm")
+    ]
+    assert {path.name for path in tmp_path.iterdir()} == {"a b,${c}", "k.py"}
+
+
+def test_an_interrupted_sweep_does_only_what_is_left(tmp_path, opened, monkeypatch, capfd):
+    interrupt_at(monkeypatch, opened, 2)
+    assert main([*BASE[:-1], "start=k.py", "task.rows=1,2,3", "budget.trials=1"]) == 130
+    (folder,) = (tmp_path / "runs").iterdir()
+    assert states(folder) == ["done", "interrupted", "pending"]
+    again = shlex.split(capfd.readouterr().out.partition("To go on: python -m autoresearch")[2])
+    assert main(again) == 0
+    assert [each.rows for each in opened] == [1, 2, 2, 3]
+    assert main([f"run={folder}"]) == 2
+    assert shlex.join(again) in capfd.readouterr().err
+    assert main([*again, "budget.trials=2"]) == 0
+    sweep = read_sweep(folder)
+    assert [summary(sweep.folder(job))["trials"] for job in sweep.jobs] == [2, 2, 2]
+
+
+def test_jobs_that_never_began_leave_with_their_command(tmp_path, opened, monkeypatch):
+    interrupt_at(monkeypatch, opened, 1)
+    main([*BASE, "start=k.py", "task.rows=1,2"])
+    assert main([*BASE, "start=k.py", "task.rows=3"]) == 0
+    assert [job.settings["task.rows"] for job in read_sweep(tmp_path / "s").jobs] == ["1", "3"]
+
+
+def test_paths_are_literal_and_patterns_in_natural_order(tmp_path, opened):
+    names = {"1_a,b=${c}.py": 1.5, f"2_it's {'語' * 70}.py": 2.5, "10_[x].py": 3.5}
+    (tmp_path / "level 1").mkdir()
+    for name, speed in names.items():
+        (tmp_path / "level 1" / name).write_text(kernel(speed))
+    (tmp_path / "10_[x].py").write_text(kernel(1, fault="full"))
+    assert main([*BASE, "start=level 1/*.py", "start=10_[x].py"]) == 1
+    jobs = read_sweep(tmp_path / "s").jobs
+    assert [job.objective for job in jobs] == [*map(pytest.approx, names.values()), None]
+    assert jobs[0].settings["start"] == str(tmp_path / "level 1/1_a,b=${c}.py")
+    assert jobs[3].message == "no correct kernel was found"
+
+
+def test_a_list_of_shapes_is_one_job_and_hyperparameters_are_swept(tmp_path, opened):
+    assert main([*BASE, "start=k.py", "task.rows=[1,2]", "search.exploration=0.5,2"]) == 0
+    sweep = read_sweep(tmp_path / "s")
+    stored = [yaml.safe_load((sweep.folder(job) / "config.yaml").read_text()) for job in sweep.jobs]
+    assert [each["search"]["exploration"] for each in stored] == [0.5, 2]
+    assert [job.objective for job in sweep.jobs] == [2, 2]
+
+
+def test_a_fault_of_ours_fails_one_job(tmp_path, opened, monkeypatch):
+    monkeypatch.setattr(scripted_judge.Lab, "admit", lambda _, workload: 1 / (workload.rows - 1))
+    assert main([*BASE, "start=k.py", "task.rows=1,2"]) == 1
+    assert states(tmp_path / "s") == ["failed", "done"]
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("-m seed=0,1", "name the tasks"),
+        ("-m task=gemm task.mm=1,2", "did you mean 'task.m'"),
+        ("-m task=gemm start=a.py,b.py", "write start=a.py start=b.py"),
+        ("-m task=gemm start=*.py", "matches no file"),
+        ("-m task=gemm search.exploration=interval(1,2)", "add hydra/sweeper=optuna"),
+        ("-m task=gemm hydra/launcher=basik", "did you mean 'basic'"),
+        ("task=gemm hydra/launcher=joblib", "add -m"),
+        ("-m model seed=0,1", "name the models"),
+        ("-m check task=gemm", "not check"),
+        ("-m task=gemm --cfg job", "leave out -m"),
+    ],
+)
+def test_bad_usage(tmp_path, capfd, line, message):
+    assert main(line.split()) == 2
+    (error,) = capfd.readouterr().err.splitlines()
+    assert message in error
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(
+    ("group", "name", "extra"),
+    [
+        ("launcher", "joblib", "joblib"),
+        ("launcher", "submitit_slurm", "submitit"),
+        ("sweeper", "optuna", "optuna"),
+    ],
+)
+def test_a_missing_plugin_names_its_extra(monkeypatch, capfd, group, name, extra):
+    from hydra.core.config_store import ConfigStore
+    from hydra.core.plugins import Plugins
+
+    Plugins.instance()
+    monkeypatch.delitem(ConfigStore.instance().repo["hydra"][group], f"{name}.yaml", raising=False)
+    assert main([*BASE, f"hydra/{group}={name}"]) == 2
+    assert f"pip install 'autoresearch[{extra}]'" in capfd.readouterr().err
+
+
+@needs_optuna
+def test_optuna_maximises_past_failures_and_resumes(tmp_path, opened, monkeypatch):
+    def speed_of(candidate):
+        return 3 - abs(opened[-1].rows - 6) / 4
+
+    monkeypatch.setattr(scripted_judge, "speed_of", speed_of)
+    words = [*OPTUNA, "start=k.py", "budget.trials=1", "task.rows=range(-3,9)"]
+    words += ["hydra.sweeper.n_trials=10", "hydra.sweeper.sampler.n_startup_trials=5"]
+    interrupt_at(monkeypatch, opened, 3)
+    assert main(words) == 130
+    assert main(words) == 1
+    rows = [each.rows for each in opened]
+    assert rows[2] == rows[3]
+    assert len(set(rows)) == len(rows) - 1
+    jobs = read_sweep(tmp_path / "s").jobs
+    assert {str(job.state) for job in jobs} == {"done", "failed"}
+    found = yaml.safe_load((tmp_path / "s/optimization_results.yaml").read_text())
+    assert found["best_value"] == max(job.objective or 0 for job in jobs) > 2
+    main(words)
+    assert len(opened) == len(rows)
+
+
+@pytest.mark.slow
+def test_a_sweep_with_the_real_judge(tmp_path):
+    done = cli("-m", *SMALL_RMSNORM, "seed=0,1", "budget.trials=1", "run=s", cwd=tmp_path)
+    assert done.returncode == 0, done.stdout + done.stderr
+    sweep = read_sweep(tmp_path / "s")
+    speedups = [summary(sweep.folder(job))["best"]["speedup"] for job in sweep.jobs]
+    assert [job.objective for job in sweep.jobs] == pytest.approx(speedups)
