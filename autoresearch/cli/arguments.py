@@ -11,12 +11,13 @@ from autoresearch.keys import refuse_keys
 
 # The paths and free text that each command takes. Hydra neither parses nor interpolates them.
 _LITERAL = {
-    "search": ("run", "start", "replay"),
+    "search": ("run", "start", "replay", "library"),
     "check": ("kernel",),
     "brief": ("run",),
-    "submit": ("run", "kernel", "start", "note"),
+    "submit": ("run", "kernel", "start", "note", "library"),
     "export": ("run", "checkout", "out"),
-    "model": ("model", "run"),
+    "model": ("model", "run", "library"),
+    "library": ("library",),
     "doctor": (),
     "list": ("kernel",),
 }

@@ -38,6 +38,7 @@ from autoresearch.store.folder import (
     stored_inventory,
     stored_survey,
 )
+from autoresearch.store.library import Library
 from autoresearch.text import counted
 
 _TRUST = "model.trust_remote_code"
@@ -109,6 +110,8 @@ def plan_for(
         resume.to_store(values, settings),
         start,
         subject,
+        library=Library.chosen(arguments.paths.get("library")),
+        recalls=not arguments.in_sweep,  # Jobs that are compared must not help one another.
     )
 
 
