@@ -1,0 +1,1 @@
+"""Winners as a pip package or a `kernels` repository, with their own test and benchmark."""

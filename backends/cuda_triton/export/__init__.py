@@ -1,0 +1,1 @@
+"""Winners as `torch.library` operations, in a package or a `kernels` repository."""

@@ -1,0 +1,95 @@
+"""Registers a tuned kernel with `torch.library`."""
+
+from collections.abc import Callable, Sequence
+from types import ModuleType
+from typing import Any
+
+import torch
+
+Shapes = list[tuple[Any, ...]]
+
+_LIBRARIES: list[torch.library.Library] = []
+"""An operation lasts only as long as its library."""
+
+
+def needs_gradient(*tensors: torch.Tensor) -> bool:
+    if torch.is_grad_enabled():
+        for tensor in tensors:
+            if tensor.requires_grad:
+                return True
+    return False
+
+
+def register(
+    name: str,
+    build: str,
+    schema: str,
+    *,
+    function: Callable[..., Any],
+    module: ModuleType,
+    arguments: Callable[..., tuple[Any, ...]],
+    mutable: Sequence[int],
+    dtypes: tuple[list[torch.dtype], list[torch.dtype]],
+    shapes: Callable[..., Shapes | None],
+) -> Any:
+    """Defines `name`, which is `function`, and returns the opaque operation that it is to call.
+
+    That one's name has the `build` in it, since torch.compile's caches know it by name alone.
+    `arguments` adds the built-in constants to those of the schema. `dtypes` are the tuned ones of
+    the input tensors and of the outputs, whose `shapes` follow from the inputs'.
+    """
+
+    def packed(results: Sequence[torch.Tensor]) -> Any:
+        return tuple(results) if len(results) != 1 else results[0]
+
+    def framework(given: tuple[Any, ...]) -> list[torch.Tensor]:
+        device = _tensors(given)[0].device.type
+        if not torch.amp.is_autocast_available(device):
+            return _listed(module.fallback(*arguments(*given)))
+        with torch.autocast(device, enabled=False):  # As it is when a compiled graph runs.
+            return _listed(module.fallback(*arguments(*given)))
+
+    def real(*given: Any) -> Any:
+        inputs = arguments(*given)
+        if kernel := module.kernel_for(*inputs):
+            results = _listed(kernel(*inputs))
+            for place in mutable:
+                torch.autograd.graph.increment_version(given[place])
+        else:
+            # An operation may not return its inputs' memory, as the framework might.
+            taken = {tensor.untyped_storage().data_ptr() for tensor in _tensors(given)}
+            results = [_apart(result, taken) for result in framework(given)]
+        return packed([result.contiguous() for result in results])
+
+    def fake(*given: Any) -> Any:
+        tensors = _tensors(given)
+        tuned = [tensor.dtype for tensor in tensors] == dtypes[0]
+        if tuned and (found := shapes(*(tensor.shape for tensor in tensors))) is not None:
+            pairs = zip(found, dtypes[1], strict=True)
+            return packed([tensors[0].new_empty(shape, dtype=dtype) for shape, dtype in pairs])
+        return packed([result.new_empty(result.shape) for result in framework(given)])
+
+    namespace, _, public = name.partition("::")
+    opaque = f"{public}_{build}"
+    _LIBRARIES.append(library := torch.library.Library(namespace, "FRAGMENT"))
+    library.define(opaque + schema, tags=[torch.Tag.pt2_compliant_tag])
+    library.impl(opaque, real, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"{namespace}::{opaque}", fake, lib=library)
+    library.define(public + schema)
+    library.impl(public, lambda *given: function(*arguments(*given)), "CompositeImplicitAutograd")
+    return getattr(getattr(torch.ops, namespace), opaque).default
+
+
+def _tensors(given: tuple[Any, ...]) -> list[torch.Tensor]:
+    return [each for each in given if isinstance(each, torch.Tensor)]
+
+
+def _listed(result: Any) -> list[torch.Tensor]:
+    return list(result) if isinstance(result, tuple | list) else [result]
+
+
+def _apart(result: torch.Tensor, taken: set[int]) -> torch.Tensor:
+    if (address := result.untyped_storage().data_ptr()) in taken or result.storage_offset():
+        return result.clone()
+    taken.add(address)
+    return result

@@ -1,0 +1,1 @@
+"""Winners as MLX functions, in a package or a `kernels` repository."""
