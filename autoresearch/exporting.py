@@ -37,7 +37,7 @@ class Winner:
 @dataclass(frozen=True)
 class Request:
     paths: Mapping[str, Path]
-    """Those of the command line. Left out, `out` is a folder in the run's, named as the format."""
+    """Those of the command line. Left out, `out` is `export/FORMAT` in the run's folder."""
     name: str | None = None
 
 

@@ -1,7 +1,5 @@
 """The export to ggml, applied to a mock checkout whose backend and driver print what they do."""
 
-import contextlib
-import io
 import json
 import os
 import shutil
@@ -10,20 +8,17 @@ import subprocess
 import pytest
 
 from autoresearch import catalogue
-from autoresearch.backend import Device
-from autoresearch.backends.cuda_triton.backend import ARCHITECTURES, CudaTriton
+from autoresearch.backends.cuda_triton.backend import CudaTriton
 from autoresearch.backends.cuda_triton.ggml import LOG, OFF
 from autoresearch.backends.cuda_triton.ggml.checkout import Checkout
 from autoresearch.cli import config
 from autoresearch.cli.main import main
 from autoresearch.errors import UsageError
 from autoresearch.kernel import Kernel
-from autoresearch.store.conditions import Conditions
-from autoresearch.store.folder import RunFolder
 from autoresearch.tasks.quant_formats import GGUF
-from autoresearch.trial import Findings, Measurement, Speedup, Status, Trial, Verdict
 
 from . import scripted_judge
+from .finished_runs import H100, Won, contents, export, finished_run
 from .support import ROOT
 
 HEAD = "from autoresearch.backends.cuda_triton import cuda_kernel\n\nSPACE = {'width': [4]}\n"
@@ -87,31 +82,13 @@ def run(x, w):
 
 def store_run(path, *entries, backend="cuda_triton"):
     """Each entry is a kernel, its speedup over ggml's 20 µs (or torch's), and the settings."""
-    path.mkdir(parents=True)
-    folder, workloads = RunFolder(path), []
-    folder.begin("H100", [], "")
-    device = Device("H100", True, 1 << 36, ["float32"], ARCHITECTURES["sm90"], {})
-    folder.keep_conditions(Conditions(device))
-    for number, (source, ratio, changes) in enumerate(entries, start=1):
+    winners = []
+    for source, ratio, changes in entries:
         settings = {"m": 1, "n": 64, "k": 256, "dtype": "float32"} | changes
         workload = config.default_task("quant_matmul", "cuda_triton", **settings)
-        folder.keep_source(source)
-        origin = {"kernel": 'my "own" \\.py', "source_hash": Kernel.hash_of(source)}
-        place = {"number": number, "workload": workload.label, "elapsed_s": 0}
-        folder.trials.append(
-            Trial(Status.OK, params=Kernel.parse("k", source).defaults, **origin, **place)
-        )
         rival, ratio = ratio if isinstance(ratio, tuple) else ("ggml", ratio)
-        speedup = Speedup(ratio, ratio - 0.01, ratio + 0.01)
-        measured = Measurement(20 / speedup.ratio, rival, 20, speedup, 9, 0.5, 0.5)
-        findings = Findings([], None, None, measurement=measured)
-        folder.verdicts.append(Verdict(number, "kept", 0, findings=findings))
-        described = {name: getattr(workload, name) for name in ("sizes", "dtype", "options")}
-        best = {"trial": number, "file": "best.py"}
-        workloads.append({"task": workload.name, "best": best} | described)
-    summary = workloads[0] | {"backend": backend, "workloads": workloads}
-    folder.write("summary.json", json.dumps(summary).encode())
-    return path
+        winners.append(Won(workload, Kernel.parse('my "own" \\.py', source), ratio, rival))
+    return finished_run(path, backend, H100, *winners)
 
 
 def make_checkout(root, layout="ggml/src/ggml-cuda", newline=b"\n"):
@@ -119,20 +96,6 @@ def make_checkout(root, layout="ggml/src/ggml-cuda", newline=b"\n"):
     for path in (root / layout).iterdir():
         path.write_bytes(path.read_bytes().replace(b"\n", newline))
     return root / layout / "ggml-cuda.cu"
-
-
-def contents(root):
-    return {path: path.is_file() and path.read_bytes() for path in root.rglob("*")}
-
-
-def export(*words):
-    with (
-        contextlib.redirect_stdout(output := io.StringIO()),
-        contextlib.redirect_stderr(output),
-        pytest.MonkeyPatch.context() as patch,
-    ):
-        patch.setattr("signal.signal", lambda *_: None)
-        return main(["export", *words]), output.getvalue()
 
 
 @pytest.fixture(scope="module")

@@ -45,7 +45,7 @@ def export(arguments: Arguments) -> int:
         raise UsageError(f"{path} has runs of {' and '.join(runs)}: export its folders one by one")
     chosen = owners[next(iter(runs))] if runs else example
     found = [winner for each in runs.values() for run in each for winner in winners(run, say)]
-    request = Request({"out": path / name} | arguments.paths, keys.get("name"))
+    request = Request({"out": path / "export" / name} | arguments.paths, keys.get("name"))
     return 0 if chosen.write(found, request, say) else 1
 
 

@@ -70,6 +70,7 @@ class Bundle:
         return {
             "README.md": self.render("README.md.j2", variant=variant),
             record.FILE: msgspec.json.format(msgspec.json.encode(self._record(variant))) + b"\n",
+            "checks/pytest.ini": "# So that an enclosing project's settings stay out.\n[pytest]\n",
             "checks/requirements.txt": "".join(f"{each}\n" for each in sorted(needs)),
             **{f"checks/{path}": text for path, text in self._checks.items()},
         }
@@ -131,7 +132,12 @@ class Bundle:
                 f"name={self.name} cannot be imported: use two or more of a to z, digits and _, "
                 "with a letter first and no _ last"
             )
-        if self.name in {*_TAKEN, *sys.stdlib_module_names, *self._imported, *self._check_imports()}:
+        if self.name in {
+            *_TAKEN,
+            *sys.stdlib_module_names,
+            *self._imported,
+            *self._check_imports(),
+        }:
             raise UsageError(f"name={self.name} would hide the module of that name: give another")
 
 

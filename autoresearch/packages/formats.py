@@ -31,7 +31,8 @@ class _Bundled(ABC):
             return False
         if len(devices := sorted({winner.device.name for winner in winners})) > 1:
             raise UsageError(f"these runs are from {' and '.join(devices)}: export them one by one")
-        bundle, out = Bundle(self.backend, self.flavour, winners, request.name, say), request.paths["out"]
+        bundle = Bundle(self.backend, self.flavour, winners, request.name, say)
+        out = request.paths["out"]
         write_files(out, self._files(bundle))
         if stored_survey(winners[0].file.parent):
             say("These are a model's kernels, each by itself. autoresearch.apply gives the model.")

@@ -10,6 +10,7 @@ import psutil
 
 from autoresearch.backend import Arrays, Backend, Ceilings, Compiler, Device, Runtime
 from autoresearch.errors import UsageError
+from autoresearch.exporting import Format
 from autoresearch.numpy_arrays import NumpyArrays
 from autoresearch.task import Task
 
@@ -33,6 +34,14 @@ class CpuC(Backend):
     def helpers(self) -> Mapping[str, str]:
         source = (self.folder / "helper.py").read_text(encoding="utf-8")
         return {"from autoresearch.backends.cpu_c import c_function": source}
+
+    @property
+    def export_formats(self) -> Mapping[str, Format]:
+        from autoresearch.packages.formats import Package
+
+        from .export import CFlavour
+
+        return {"package": Package(self, CFlavour())}
 
     def is_present(self) -> bool:
         return True

@@ -142,3 +142,8 @@ class CRuntime:
     def time(self, run: Run, slots: Sequence[Inputs], ledgers: Sequence[Ledger | None]) -> _Loop:
         pairs = zip(slots, ledgers, strict=True)
         return _Loop([functools.partial(_call, run, *pair) for pair in pairs], self._flush)
+
+
+def open_rig(device: Device) -> tuple[CRuntime, bool]:
+    """For an export's own checks."""
+    return CRuntime(), True

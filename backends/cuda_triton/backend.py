@@ -73,9 +73,16 @@ class CudaTriton(Backend):
 
     @property
     def export_formats(self) -> Mapping[str, Format]:
+        from autoresearch.packages.formats import KernelsRepository, Package
+
+        from .export.flavour import TorchFlavour
         from .ggml.export import GgmlExport
 
-        return {"ggml": GgmlExport(self)}
+        return {
+            "package": Package(self, TorchFlavour()),
+            "kernels": KernelsRepository(self, TorchFlavour()),
+            "ggml": GgmlExport(self),
+        }
 
     def is_present(self) -> bool:
         return driver.sees_nvidia_card() or driver.sees_amd_card()

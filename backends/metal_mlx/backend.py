@@ -25,6 +25,7 @@ from autoresearch.backend import (
     Runtime,
 )
 from autoresearch.errors import UsageError
+from autoresearch.exporting import Format
 from autoresearch.numpy_arrays import NumpyArrays
 from autoresearch.task import Task
 from autoresearch.trial import Status
@@ -44,6 +45,15 @@ class MetalMlx(Backend):
     allowed_imports = ("mlx.core",)
     framework_alias = "mx"
     sample_seconds = 0.01  # One `mx.eval` costs about 0.25 ms.
+
+    @property
+    def export_formats(self) -> Mapping[str, Format]:
+        from autoresearch.packages.formats import KernelsRepository, Package
+
+        from .export.flavour import MlxFlavour
+
+        flavour = MlxFlavour()
+        return {"package": Package(self, flavour), "kernels": KernelsRepository(self, flavour)}
 
     def is_present(self) -> bool:
         return sys.platform == "darwin" and platform.machine() == "arm64"

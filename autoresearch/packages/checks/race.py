@@ -21,7 +21,7 @@ _SECONDS, _ROUNDS = 2.0, 150
 _LONGEST_SAMPLE_S = 0.1
 _SHARE_OF_MEMORY = 1 / 16
 _REST_S = 0.002
-"""Between samples, as between the judge's. Under unbroken load a device slows to its power limit."""
+"""Between samples, as between the judge's. Unbroken load slows a device to its power limit."""
 _HOST_CALLS = 9
 
 
@@ -41,7 +41,9 @@ class Timing:
 
 
 class _Runner:
-    def __init__(self, subject: Subject, name: str, run: Run, prepared: dict[int, Prepared]) -> None:
+    def __init__(
+        self, subject: Subject, name: str, run: Run, prepared: dict[int, Prepared]
+    ) -> None:
         self.name, self._prepared = name, prepared
         self._runtime = subject.export.runtime
         self._run = with_mutable_inputs(run, subject.workload)

@@ -147,7 +147,9 @@ class Subject:
         """What is wrong with a call of `run`, by the judge's own measure."""
         case, xp = dealt.workload, self.export.runtime.arrays.xp
         outputs = self._results(run, given := self.copy(dealt))
-        for operand, before, after in zip(case.array_inputs, dealt.arrays, given.arrays, strict=True):
+        for operand, before, after in zip(
+            case.array_inputs, dealt.arrays, given.arrays, strict=True
+        ):
             if not operand.mutable and xp.any(before != after):
                 return f"it changed its input `{operand.name}`"
         layouts = [self.export.runtime.arrays.layout(output) for output in outputs]

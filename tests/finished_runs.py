@@ -1,0 +1,70 @@
+"""Folders as searches leave them, with made-up figures, for the export command to read."""
+
+import contextlib
+import io
+import json
+from dataclasses import dataclass
+
+import pytest
+
+from autoresearch.backend import Device
+from autoresearch.backends.cuda_triton.backend import ARCHITECTURES
+from autoresearch.cli.main import main
+from autoresearch.kernel import Kernel
+from autoresearch.search.delivery import file_names
+from autoresearch.store.conditions import Conditions
+from autoresearch.store.folder import RunFolder
+from autoresearch.task import Task
+from autoresearch.trial import Findings, Measurement, Speedup, Status, Trial, Verdict
+
+H100 = Device("H100", True, 1 << 36, ["float32"], ARCHITECTURES["sm90"], {})
+
+
+@dataclass
+class Won:
+    workload: Task
+    kernel: Kernel
+    ratio: float | None = None
+    """Its speedup over the 20 µs of `rival`."""
+    rival: str = ""
+    lost: bool = False
+
+
+def finished_run(path, backend, device, *winners):
+    path.mkdir(parents=True)
+    folder, workloads = RunFolder(path), []
+    folder.begin(device.name, [], "")
+    folder.keep_conditions(Conditions(device))
+    files = file_names([won.workload for won in winners], apart=False)
+    for number, won in enumerate(winners, start=1):
+        workload, kernel, measured = won.workload, won.kernel, None
+        folder.keep_source(kernel.source)
+        origin = {"kernel": kernel.name, "source_hash": kernel.hash, "params": kernel.defaults}
+        place = {"number": number, "workload": workload.label, "elapsed_s": 0}
+        folder.trials.append(Trial(Status.OK, **origin, **place))
+        if won.ratio:
+            speedup = Speedup(won.ratio, won.ratio - 0.01, won.ratio + 0.01)
+            measured = Measurement(20 / won.ratio, won.rival, 20, speedup, 9, 0.5, 0.5)
+        findings = Findings([], None, None, measurement=measured)
+        folder.verdicts.append(Verdict(number, "kept", 0, findings=findings))
+        described = {name: getattr(workload, name) for name in ("sizes", "dtype", "options")}
+        runs = "framework" if won.lost else "kernel"
+        best = {"trial": number, "file": files[workload], "runs": runs}
+        workloads.append({"task": workload.name, "best": best} | described)
+    summary = workloads[0] | {"backend": backend, "workloads": workloads}
+    folder.write("summary.json", json.dumps(summary).encode())
+    return path
+
+
+def contents(root):
+    return {path: path.is_file() and path.read_bytes() for path in root.rglob("*")}
+
+
+def export(*words):
+    with (
+        contextlib.redirect_stdout(output := io.StringIO()),
+        contextlib.redirect_stderr(output),
+        pytest.MonkeyPatch.context() as patch,
+    ):
+        patch.setattr("signal.signal", lambda *_: None)
+        return main(["export", *words]), output.getvalue()
