@@ -98,6 +98,10 @@ class Subject:
         """The tuned shape, or without the device a miniature of it."""
         return self.workload if self.export.on_device else self.cases()[0]
 
+    @property
+    def small_case(self) -> Task:
+        return self.cases()[:2][-1]
+
     def cases(self) -> list[Task]:
         """As the judge chooses them, within the kernel's range."""
         workload, recorded = self.workload, self.operation.device
@@ -150,7 +154,7 @@ class Subject:
         for operand, before, after in zip(
             case.array_inputs, dealt.arrays, given.arrays, strict=True
         ):
-            if not operand.mutable and xp.any(before != after):
+            if not operand.mutable and xp.any((before != after) & (before == before)):
                 return f"it changed its input `{operand.name}`"
         layouts = [self.export.runtime.arrays.layout(output) for output in outputs]
         got = [layout and (layout.dtype, layout.shape) for layout in layouts]

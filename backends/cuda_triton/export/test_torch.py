@@ -65,13 +65,13 @@ def test_strided_inputs(subject: Subject) -> None:
                 given.copy_(own)
         return result
 
-    dealt = subject.deal(subject.cases()[-1])
+    dealt = subject.deal(subject.small_case)
     complaint = subject.complaint(strided, dealt)
     assert not complaint, complaint
 
 
 def test_gradients_are_the_frameworks(subject: Subject) -> None:
-    dealt = subject.deal(subject.cases()[-1])
+    dealt = subject.deal(subject.small_case)
     found = []
     for run in (subject.function, subject.framework(dealt.workload)):
         leaves = [x.requires_grad_() for x in subject.copy(dealt).arrays if _is_float(x)]

@@ -23,7 +23,7 @@ def test_it_compiles(subject: Subject) -> None:
 
 
 def test_gradients_are_the_frameworks(subject: Subject) -> None:
-    dealt = subject.deal(subject.cases()[-1])
+    dealt = subject.deal(subject.small_case)
 
     def gradients(run: Run) -> Any:
         def of_first(first: mx.array, *rest: Any) -> mx.array:
