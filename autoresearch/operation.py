@@ -1,0 +1,172 @@
+"""What `autoresearch.load` returns: a task's operation, run by the library's winner if it won."""
+
+import functools
+import numbers
+import os
+import shlex
+import warnings
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from autoresearch import catalogue, shipped
+from autoresearch.backend import Backend, Device, Run
+from autoresearch.errors import UsageError
+from autoresearch.kernel import Candidate, Kernel
+from autoresearch.loader import Loaded
+from autoresearch.store.library import Entry, Library, versions_of
+from autoresearch.task import Operand, Option, Task
+
+_REMEMBERED_SHAPES = 4096
+_Signature = tuple[tuple[type, Any, Any], ...]
+"""The class, shape and dtype of each input."""
+
+
+@dataclass(frozen=True)
+class _Choice:
+    run: Run
+    reason: str
+
+
+class Operation:
+    """Takes the task's inputs. It chooses once for each shape and dtype, at their first call."""
+
+    def __init__(
+        self,
+        example: Task,
+        named: Mapping[str, Option],
+        backend: Backend | None,
+        library: Library | None,
+    ) -> None:
+        """`example` has the options. Sizes that were `named` stand in for those of the inputs."""
+        self._example, self._backend = example, backend
+        self._sizes = {name: _size(name, named[name]) for name in example.sizes if name in named}
+        self._dtype = example.dtype if "dtype" in named else None
+        self._entries = [
+            entry
+            for entry in (library.entries(example.name) if library else ())
+            if (entry.identity, entry.options) == (example.name, example.options)
+        ]
+        self._choice = functools.lru_cache(_REMEMBERED_SHAPES)(self._choose)
+        self._bound = functools.cache(self._bind)
+        self._framework = functools.cache(self._framework_of)
+
+    def __call__(self, *inputs: Any) -> Any:
+        return self._choice(_signature(inputs)).run(*inputs)
+
+    def explain(self, *inputs: Any) -> str:
+        """What is chosen for inputs of these shapes and this dtype, and why."""
+        return self._choice(_signature(inputs)).reason
+
+    def _choose(self, signature: _Signature) -> _Choice:
+        backend, sizes, dtype = self._case(signature)
+        framework = self._framework(backend)
+        wanted = (backend.name, sizes, dtype)
+        entries = [e for e in self._entries if (e.backend, e.sizes, e.dtype) == wanted]
+        found = self._winner(backend, entries)
+        if isinstance(found, str):
+            return _Choice(self._bound(framework.source), f"{framework.name}: {found}")
+        measured = found.measurement
+        speed = f"{measured.speedup.ratio:.3f}× the speed of {measured.baseline}"
+        return _Choice(self._bound(found.exported), f"{found.kernel}: {speed} at {found.workload}")
+
+    def _winner(self, backend: Backend, entries: list[Entry]) -> Entry | str:
+        """Or why there is none."""
+        if not entries:
+            return "the library has nothing for these sizes and this dtype"
+        if isinstance(device := _device(backend), str):
+            return device
+        if not (entries := [entry for entry in entries if entry.device == device.name]):
+            return f"the library has nothing that was measured on {device.name}"
+        versions = versions_of(device)
+        if current := [entry for entry in entries if not entry.changes(versions)]:
+            winners = [entry for entry in current if entry.wins]
+            fastest = min(winners, key=lambda entry: entry.measurement.time_us, default=None)
+            return fastest or "the library's kernel was not faster"
+        latest = max(entries, key=lambda entry: entry.measured)
+        reason = (
+            f"the library's kernel for {latest.workload} was measured with "
+            f"{', '.join(latest.changes(versions))}, and is not used. To measure it again: "
+            f"{self._command(latest)}"
+        )
+        if latest.wins:
+            warnings.warn(reason, stacklevel=4)
+        return reason
+
+    def _case(self, signature: _Signature) -> tuple[Backend, dict[str, int], str]:
+        example = self._example
+        pairs = zip(example.inputs, signature, strict=False)
+        arrays = [(operand, *given) for operand, given in pairs if isinstance(operand, Operand)]
+        if len(signature) != len(example.inputs) or any(each[2] is None for each in arrays):
+            raise TypeError(f"{example.name} takes ({', '.join(map(str, example.inputs))})")
+        sizes = {
+            axis: extent
+            for operand, _, shape, _ in arrays
+            for axis, extent in zip(operand.axes, shape, strict=False)
+            if axis in example.size_names
+        }
+        floats = (dtype for operand, _, _, dtype in arrays if operand.dtype is None)
+        dtype = self._dtype or _dtype_name(next(floats, example.dtype))
+        return self._backend or _backend_of(arrays[0][1]), sizes | self._sizes, dtype
+
+    def _framework_of(self, backend: Backend) -> Kernel:
+        return catalogue.baselines(backend, self._example)[0]
+
+    def _bind(self, source: str) -> Run:
+        kernel = Kernel.parse(self._example.name, source)
+        return Loaded(kernel, {}).bind(Candidate(kernel, {}), self._example)
+
+    def _command(self, entry: Entry) -> str:
+        keys = entry.sizes | self._example.changed_options | {"dtype": entry.dtype}
+        words = [f"task={entry.task}", f"backend={entry.backend}"]
+        words += [f"task.{key}={str(value).lower()}" for key, value in keys.items()]
+        return f"python -m autoresearch {shlex.join(words)} budget.trials=1"
+
+
+def load(
+    task: str,
+    backend: str | Backend | None,
+    library: str | os.PathLike[str] | None,
+    settings: Mapping[str, Any],
+) -> Operation:
+    if "dtype" in settings:  # It may be a framework's own object.
+        dtype = getattr(settings["dtype"], "__name__", settings["dtype"])
+        settings = {**settings, "dtype": _dtype_name(dtype)}
+    example = shipped.example(task.strip().lower(), settings)
+    if isinstance(backend, str):
+        backend = shipped.backend(backend.strip().lower())
+    if backend:
+        catalogue.baselines(backend, example)
+    return Operation(example, settings, backend, Library.chosen(library))
+
+
+def _size(name: str, given: object) -> int:
+    if not isinstance(given, numbers.Integral) or int(given) < 1:
+        raise UsageError(f"{name}={given!r} is not a size: give a whole number of 1 or more")
+    return int(given)
+
+
+def _dtype_name(dtype: object) -> str:
+    return str(dtype).rpartition(".")[2]
+
+
+def _signature(inputs: tuple[Any, ...]) -> _Signature:
+    return tuple([(type(x), getattr(x, "shape", None), getattr(x, "dtype", None)) for x in inputs])
+
+
+@functools.cache
+def _backend_of(array_type: type) -> Backend:
+    packages = {each.__module__.partition(".")[0] for each in array_type.__mro__}
+    for backend in map(shipped.backend, shipped.names("backend")):
+        if any(module.partition(".")[0] in packages for module in backend.allowed_imports):
+            return backend
+    raise UsageError(f"no backend takes a {array_type.__name__}: give load a backend=")
+
+
+@functools.cache
+def _device(backend: Backend) -> Device | str:
+    """Or why kernels cannot run here. The framework's own operation still can."""
+    try:
+        return backend.describe()
+    except UsageError as error:
+        return str(error)
