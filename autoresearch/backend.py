@@ -204,6 +204,13 @@ class MixedRuntime(Runtime, Protocol):
         """A call's result, and samples of the share of its time that is not the library's."""
 
 
+class Starter(Protocol):
+    """Takes kernels from the framework's own compiler, without using the device."""
+
+    def first_kernel(self, run: Run, workload: Task) -> str:
+        """A kernel file that does what the baseline `run` does. Raises `Rejection` if it cannot."""
+
+
 class Profiler(Protocol):
     """A program that reads the device's hardware counters."""
 
@@ -233,6 +240,8 @@ class Backend(ABC):
     """Whether a call returns before its work ends, so that it has a launch cost of its own."""
     mixes_library: ClassVar[bool] = False
     """Whether it can judge a kernel that leaves part of its work to the framework."""
+    generator: ClassVar[str] = ""
+    """The name of the compiler behind `starter`, if it has one."""
     sample_seconds: ClassVar[float] = 0.0
     """Where starting the device has a cost, the length of sample that hides it."""
     copies: ClassVar[tuple[str, ...]] = ()
@@ -309,6 +318,10 @@ class Backend(ABC):
     def models(self) -> "Models":
         """For whole models. Like `runtime`, it may import the framework."""
         raise UsageError(f"{self.name} cannot run whole models: give another backend=")
+
+    def starter(self, device: Device) -> Starter:
+        """Called in a process that does nothing else, and only if there is a `generator`."""
+        raise NotImplementedError
 
     def profiler(self) -> Profiler | None:
         return None

@@ -21,6 +21,7 @@ from autoresearch.model.record import Proof
 from autoresearch.rewrite import Usage
 from autoresearch.search.budget import Meter
 from autoresearch.search.delivery import Delivery, deliveries
+from autoresearch.search.first_kernel import first_kernels
 from autoresearch.search.librarian import Librarian
 from autoresearch.search.progress import Champion, Observer, Standing
 from autoresearch.search.shares import weights
@@ -118,6 +119,7 @@ class Session:
         self._publish = publish
         self._warnings: list[str] = []
         self._refused: dict[Task, str] = {}
+        self._ungenerated: dict[Task, str] = {}
         self._can_profile = True
         self._librarian: Librarian | None = None
         self._deliveries: list[Delivery] = []
@@ -151,20 +153,25 @@ class Session:
         if plan.library:
             path = self.folder.path
             self._librarian = Librarian(plan.library, plan.backend, lab.device, path, self.warn)
-        recalled: list[tuple[Recalled, Kernel]] = []
+        starts = {each: self._starts[each.name] for each in plan.workloads}
+        if not plan.start:
+            starts = {each: catalogue.in_format(group, each) for each, group in starts.items()}
+        recalls = {each: self._recall(each, group) for each, group in starts.items()}
+        if not (rewriting or plan.whole or self.folder.begun) and plan.start is None:
+            led = {each for each, own in recalls.items() if any(entry.leads for entry, _ in own)}
+            starts |= self._generated(
+                [each for each in starts if not (starts[each] or each in led)]
+            )
         for place, workload in enumerate(plan.workloads):
-            starts, on_new_best = self._starts[workload.name], partial(self._new_best, place)
-            starts = starts if plan.start else catalogue.in_format(starts, workload)
-            recalled += (own := self._recall(workload, starts))
             study = Study(
                 workload,
-                starts,
-                own,
+                starts[workload],
+                recalls[workload],
                 examiner,
                 self.folder,
                 self.meter,
                 self.observer,
-                on_new_best,
+                partial(self._new_best, place),
                 partial(self._proved_wrong, workload),
             )
             study.unserved = self._refused.get(workload)
@@ -173,6 +180,7 @@ class Session:
                 raise UsageError(study.unserved)
         self._deliveries = deliveries([s.standing for s in self.studies], apart=plan.whole)
         named = [(task, kernel) for task, group in self._starts.items() for kernel in group]
+        recalled = [pair for own in recalls.values() for pair in own]
         self.folder.begin(lab.device.name, named, plan.config, recalled)
         if plan.subject:
             self.folder.keep_inventory(plan.subject.inventory)
@@ -196,8 +204,7 @@ class Session:
         excuses = study.prepare(plan.search, plan.seed, rewriting=self.rewriting)
         # Only a submission, which brings its own kernel, may start from nothing.
         if len(excuses) == len(population.starts) and plan.start != () and not population.rewrites:
-            task = study.standing.workload.name
-            study.unserved = "; ".join(excuses) or f"no kernel for {task}: give start="
+            study.unserved = self._lack(study.standing.workload, excuses)
             return False
         for excuse in () if plan.whole else excuses:
             self.observer.note(excuse)
@@ -308,6 +315,28 @@ class Session:
             origins = "; ".join(dict.fromkeys(each.origin for each, _ in found))
             self.observer.note(f"starting also from the library's winners at {origins}")
         return found
+
+    def _generated(self, workloads: list[Task]) -> dict[Task, list[Kernel]]:
+        backend, generated = self.plan.backend, {}
+        if workloads and backend.generator:
+            self.observer.doing(f"taking a first kernel from {backend.generator}")
+        for workload, found in first_kernels(backend, self.lab.device, workloads).items():
+            if isinstance(found, Kernel):
+                generated[workload] = [found]
+                self._starts[workload.name].append(found)
+                self.observer.note(f"starting from {found.name}, which {backend.generator} wrote")
+            else:
+                self._ungenerated[workload] = found
+        return generated
+
+    def _lack(self, workload: Task, excuses: list[str]) -> str:
+        why = self._ungenerated.get(workload)
+        if excuses and not why:
+            return "; ".join(excuses)
+        return (
+            f"no kernel for {workload.label}{f', and {why}' if why else ''}: give start=FILE, "
+            "or llm.model=NAME, or send one with the submit command"
+        )
 
     def _proved_wrong(self, workload: Task, trial: Trial) -> None:
         # What fails only `judge.deterministic` is right for everyone else.
