@@ -1,9 +1,11 @@
 """Verifies without a card, in Triton's interpreter, mended where it differs from one."""
 
+import contextlib
 import sys
 from collections.abc import Mapping, Sequence
 from types import SimpleNamespace
 from typing import Any, NoReturn
+from unittest import mock
 
 import ml_dtypes
 import numpy as np
@@ -25,9 +27,22 @@ from .failures import classify
 from .standin import StandIn
 
 _TF32_BITS = np.uint32(0xFFFFE000)
+_AS_IN_NUMPY = (
+    "acos acosh asin asinh atan atan2 atanh ceil copysign cos cosh exp exp2 expm1 floor fmod hypot "
+    "isinf isnan log log10 log1p log2 nextafter pow signbit sin sinh sqrt tan tanh trunc"
+)
+_AS_IN_TORCH = {"erf": "erf", "erfc": "erfc", "erfinv": "erfinv", "lgamma": "gammaln"}
 _LIBDEVICE: dict[str, Any] = {
-    name: getattr(np, name) for name in "cos exp exp2 expm1 log log1p log2 sin sqrt tanh".split()
-} | {"rsqrt": lambda x: 1 / np.sqrt(x), "fast_expf": np.exp, "fast_logf": np.log}
+    **{name: getattr(np, name) for name in _AS_IN_NUMPY.split()},
+    **{
+        name: lambda x, same=same: getattr(torch.special, same)(torch.from_numpy(x.copy())).numpy()
+        for name, same in _AS_IN_TORCH.items()
+    },
+    "rsqrt": lambda x: 1 / np.sqrt(x),
+    "nearbyint": np.rint,
+    "fast_expf": np.exp,
+    "fast_logf": np.log,
+}
 
 
 class InterpreterRuntime:
@@ -48,6 +63,7 @@ class InterpreterRuntime:
         _imitate_libdevice()
         _ignore_overlap()
         _patch_once_a_launch()
+        _combine_whole_slices()
         launch = interpreter.GridExecutor.__call__
 
         def counted(*args: Any, **keywords: Any) -> None:
@@ -151,6 +167,52 @@ def _patch_once_a_launch() -> None:
     interpreter._patch_lang, interpreter.GridExecutor.__call__ = once, afresh
 
 
+class _Branches(Exception):
+    """A combining function asked whether a whole slice is true."""
+
+
+def _combine_whole_slices() -> None:
+    """The interpreter calls a reduction's or scan's own function once an element, for minutes."""
+
+    def strict(tensor: Any) -> bool:
+        if tensor.handle.data.size > 1:
+            raise _Branches
+        return bool(tensor.handle.data)
+
+    def combined(job: Any, tensors: Any, *sides: list[Any]) -> list[Any]:
+        kinds = [tensor.dtype for tensor in tensors]
+        with mock.patch.object(tl.tensor, "__bool__", strict):
+            result = job.combine_fn.fn(*(x for s in sides for x in map(job.to_tensor, s, kinds)))
+        return [each.handle.data for each in (result if isinstance(result, tuple) else [result])]
+
+    def reduce(job: Any, tensors: Any) -> list[Any]:
+        rows = [np.moveaxis(tensor.handle.data, job.axis, 0) for tensor in tensors]
+        while len(rows[0]) > 1:
+            rows = combined(job, tensors, [x[::2] for x in rows], [x[1::2] for x in rows])
+        results = (np.moveaxis(x, 0, job.axis) if job.keep_dims else x[0] for x in rows)
+        return [job.to_tensor(x, each.dtype) for x, each in zip(results, tensors, strict=True)]
+
+    def scan(job: Any, tensors: Any) -> list[Any]:
+        rows = [np.moveaxis(tensor.handle.data, job.axis, 0) for tensor in tensors]
+        for step in (1 << bits for bits in range(len(rows[0]).bit_length() - 1)):
+            later = combined(job, tensors, [np.roll(x, step, 0) for x in rows], rows)
+            rows = [np.concatenate([x[:step], y[step:]]) for x, y in zip(rows, later, strict=True)]
+        results = (np.ascontiguousarray(np.moveaxis(x, 0, job.axis)) for x in rows)
+        return [job.to_tensor(x, each.dtype) for x, each in zip(results, tensors, strict=True)]
+
+    def first(quick: Any, slow: Any) -> Any:
+        def method(job: Any, tensors: Any) -> Any:
+            if job.axis is not None:
+                with contextlib.suppress(_Branches):
+                    return quick(job, tensors)
+            return slow(job, tensors)
+
+        return method
+
+    interpreter.ReduceOps.generic_reduce = first(reduce, interpreter.ReduceOps.generic_reduce)
+    interpreter.ScanOps.generic_scan = first(scan, interpreter.ScanOps.generic_scan)
+
+
 def _imitate_tf32() -> None:
     """A float32 `tl.dot` drops 13 bits of its operands on a card, unless it is told not to."""
     dot = interpreter.InterpreterBuilder.create_dot
@@ -176,11 +238,17 @@ def _imitate_libdevice() -> None:
     """The interpreter has none of it. The common functions get NumPy's; the rest say so."""
 
     def imitation(name: str) -> Any:
-        def call(x: Any = None, *_: Any) -> Any:
+        def call(*operands: Any) -> Any:
             if name not in _LIBDEVICE:
                 raise NotImplementedError(f"the interpreter has no libdevice.{name}")
-            values = _LIBDEVICE[name](x.handle.data)
-            return tl.tensor(interpreter.TensorHandle(values, x.handle.dtype), x.type)
+            first, *rest = map(interpreter.interpreter_semantic.to_tensor, operands)
+            for other in rest:
+                first = tl.broadcast(first, other)[0]
+            with torch._C.DisableTorchFunction():  # The watch is for the kernel's own calls.
+                values = _LIBDEVICE[name](*(each.handle.data for each in (first, *rest)))
+            kind = tl.int1 if values.dtype == np.bool_ else first.dtype
+            handle = interpreter.TensorHandle(values.astype(interpreter._get_np_dtype(kind)), kind)
+            return tl.tensor(handle, tl.block_type(kind, first.shape) if first.shape else kind)
 
         return call
 
