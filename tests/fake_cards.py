@@ -17,7 +17,6 @@ from pathlib import Path
 from types import SimpleNamespace
 
 from autoresearch.backends.cpu_c.backend import CpuC
-from autoresearch.backends.cuda_triton import driver
 from autoresearch.backends.cuda_triton.backend import CudaTriton
 from autoresearch.report import chart
 from autoresearch.search import session
@@ -57,7 +56,7 @@ int cuDeviceGetUuid_v2(char *bytes, int card) {
 
 
 def build_driver(folder):
-    path = folder / "libcuda.so"
+    path = folder / "libcuda.so.1"
     subprocess.run(
         ["cc", "-shared", "-fPIC", "-xc", "-", "-o", path], input=_DRIVER.encode(), check=True
     )
@@ -134,7 +133,7 @@ class Carded(CpuC):
     folder = CpuC().folder
 
     def __post_init__(self):
-        driver._NVIDIA, sys.modules["pynvml"] = os.environ["FAKE_DRIVER"], NVML
+        sys.modules["pynvml"] = NVML
         session.Lab, session.Examiner = WatchedLab, scripted_judge.Examiner
         chart.progress_chart = lambda *_: b""
 
