@@ -32,6 +32,8 @@ _ATTRIBUTES = frozenset(
     "threading".split()
 )
 _HARMLESS_DUNDERS = frozenset({"__init__", "__name__", "__doc__", "__version__"})
+# Hand-made layers use this one to draw their bias as torch's do.
+_HARMLESS_PRIVATE = _HARMLESS_DUNDERS | {"_calculate_fan_in_and_fan_out"}
 # Catching these cannot hide a failed compile or launch.
 _HARMLESS_ERRORS = frozenset(
     {"AttributeError", "ImportError", "IndexError", "KeyError", "ModuleNotFoundError"}
@@ -63,6 +65,8 @@ def screen(kernel: Kernel, backend: Backend) -> None:
 class _Rules:
     def __init__(self, backend: Backend, nodes: list[ast.AST]) -> None:
         self._backend = backend
+        lines = (ast.parse(line).body[0] for line in backend.helpers)
+        self._helpers = {path for line in lines for _, _, path in _imports(line)}
         self._imported = {name: path for node in nodes for name, path, _ in _imports(node)}
         self._literal_getattrs = {
             node.func
@@ -79,7 +83,7 @@ class _Rules:
                 yield f"a kernel may not import {path}; it may import {allowed}"
             elif path.endswith("*"):
                 yield "import names one by one, not with *"
-            elif not path.startswith("__future__"):
+            elif not (path.startswith("__future__") or path in self._helpers):
                 yield from self._object_to_path(path)
         match node:
             case ast.Name(id=name, ctx=ast.Load()) if name in _BUILTINS:
@@ -141,7 +145,7 @@ def _within(path: str, roots: tuple[str, ...]) -> bool:
 
 
 def _is_off_limits(name: str) -> bool:
-    return name in _ATTRIBUTES or (name.startswith("_") and name not in _HARMLESS_DUNDERS)
+    return name in _ATTRIBUTES or (name.startswith("_") and name not in _HARMLESS_PRIVATE)
 
 
 def _is_main_block(statement: ast.stmt) -> bool:

@@ -69,6 +69,7 @@ def _workload(standing: Standing, result: Result) -> dict[str, Any]:
             "bit_identical": champion.findings.bit_identical,
             "resources": dataclasses.asdict(champion.findings.resources),
             "checked_at": champion.findings.cases,
+            "library_calls": champion.findings.library_calls,
         }
     if champion and (measured := champion.findings.measurement):
         verdict, load = measured.speedup.verdict, measured.sustained
@@ -82,6 +83,7 @@ def _workload(standing: Standing, result: Result) -> dict[str, Any]:
                 for peer in measured.peers
             ],
             "copy": measured.copy and dataclasses.asdict(measured.copy),
+            "own_share": measured.own_share,
         }
         baseline = {
             "name": measured.baseline,

@@ -37,7 +37,13 @@ ARCHITECTURES = {
     "sm120": {"capability": 120, "shared_memory": 101376, "processors": 70},
     "gfx942": {"capability": 0, "shared_memory": 65536, "processors": 304},
 }
-_UNINTERPRETED = re.compile(r"^(from|import) .*\b(cuda_kernel|gluon)\b", re.MULTILINE)
+_UNINTERPRETED = re.compile(r"^(from|import) .*\b(cuda_kernel|gluon|load_inline)\b", re.M)
+_HELPERS = {
+    "from autoresearch.backends.cuda_triton import cuda_kernel": "helper.py",
+    "from torch.utils.cpp_extension import load_inline": "inline.py",
+}
+_EXTENSION_S = 600.0
+"""nvcc can take minutes over torch's headers alone."""
 
 
 @dataclass(frozen=True)
@@ -68,8 +74,10 @@ class CudaTriton(Backend):
 
     @property
     def helpers(self) -> Mapping[str, str]:
-        source = (self.folder / "helper.py").read_text(encoding="utf-8")
-        return {"from autoresearch.backends.cuda_triton import cuda_kernel": source}
+        return {
+            line: (self.folder / file).read_text(encoding="utf-8")
+            for line, file in _HELPERS.items()
+        }
 
     @property
     def export_formats(self) -> Mapping[str, Format]:
@@ -95,6 +103,9 @@ class CudaTriton(Backend):
 
     def needs_device(self, source: str) -> bool:
         return bool(_UNINTERPRETED.search(source))
+
+    def extra_compile_seconds(self, source: str) -> float:
+        return _EXTENSION_S * min(4, source.count("load_inline("))
 
     def environment(self, cache: Path | None) -> dict[str, str]:
         # A pool of compile processes would outlive its use, for the sake of one baseline.

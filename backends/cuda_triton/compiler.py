@@ -14,7 +14,7 @@ from autoresearch.errors import Rejection
 from autoresearch.task import Task
 from autoresearch.trial import Resources, Status
 
-from . import cuda_cpp, helper, resources
+from . import cuda_cpp, extensions, helper, resources
 from .failures import classify
 from .hollow import HollowLibrary
 from .standin import StandIn
@@ -44,11 +44,13 @@ class CardCompiler:
             setattr(torch.cuda, name, _Inert)
         self._intercept_triton()
         self._intercept_cuda_cpp()
+        extensions.skip_launches(lambda: setattr(self, "_uninterpreted", "CUDA C++"))
 
     def aim(self, device: Device) -> None:
         self._device = device
         self._card.imitate(device.traits, device.versions.get("architecture"))
-        self.imports = cuda_cpp.imports(device.traits["capability"])
+        capability = device.traits["capability"]
+        self.imports = {**cuda_cpp.imports(capability), **extensions.imports(nvidia=capability > 0)}
         helper.cuda_kernel.cache_clear()
 
     def compile(self, run: Run, workload: Task) -> Resources:
@@ -67,11 +69,13 @@ class CardCompiler:
                 "it: execute `griddepcontrol.wait` (in Triton, `gdc_wait`) before touching memory",
             )
         if self._uninterpreted and not self._device.timed:
-            raise Rejection(
-                Status.NOT_RUN,
-                f"compiled, but only a card can run {self._uninterpreted} ({used.registers} "
-                f"registers, {used.spill_bytes} bytes spilled, {used.shared_bytes} shared)",
-            )
+            message = f"compiled, but only a card can run {self._uninterpreted}"
+            if self._launches:
+                message += (
+                    f" ({used.registers} registers, {used.spill_bytes} bytes spilled, "
+                    f"{used.shared_bytes} shared)"
+                )
+            raise Rejection(Status.NOT_RUN, message)
         return used
 
     def _intercept_triton(self) -> None:

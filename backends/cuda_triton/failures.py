@@ -9,6 +9,7 @@ from triton.runtime.errors import InterpreterError, OutOfResources, PTXASError
 from autoresearch.trial import Status
 
 from .helper import CudaCompileError
+from .inline import InlineCompileError, InlineRefusedError
 
 _NEEDS_CARD = (
     "not compiled with CUDA",
@@ -24,7 +25,9 @@ def classify(error: BaseException) -> Status:
         return Status.OUT_OF_MEMORY
     if isinstance(error, OutOfResources):
         return Status.UNFIT
-    if isinstance(error, CudaCompileError):
+    if isinstance(error, InlineRefusedError):
+        return Status.REFUSED
+    if isinstance(error, CudaCompileError | InlineCompileError):
         return Status.UNFIT if "too much shared data" in str(error) else Status.COMPILE_ERROR
     if isinstance(error, CompilationError | PTXASError) or "PassManager::run" in str(error):
         return Status.COMPILE_ERROR

@@ -7,7 +7,7 @@ from typing import Any
 import triton
 from triton.compiler import CompiledKernel
 
-from . import cuda_cpp, helper
+from . import cuda_cpp, helper, inline
 
 Listener = Callable[[bool], None]
 """Is told whether the launch may overlap the one before it."""
@@ -29,6 +29,15 @@ class Launches:
                 self._announce(settings[-1])
             launch(function, *settings)
 
+        call = inline.InlineModule._call
+
+        def counted(module: inline.InlineModule, *arguments: Any, **keywords: Any) -> object:
+            result = call(module, *arguments, **keywords)
+            for _ in range(module._shim.inline_launches()):  # Too late, but these never overlap.
+                self._announce(False)
+            return result
+
+        setattr(inline.InlineModule, "_call", counted)  # noqa: B010
         cuda_cpp.share_builds()
         CompiledKernel.launch_metadata = noting_overlap
         setattr(helper._CudaFunction, "launch", announced)  # noqa: B010 - mypy refuses `=`

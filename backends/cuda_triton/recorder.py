@@ -22,7 +22,7 @@ from autoresearch.loader import Loaded
 from autoresearch.task import Task
 from autoresearch.trial import Status
 
-from . import helper, watch
+from . import extensions, helper, watch
 from .compiler import CardCompiler
 from .recording import (
     SCRATCH,
@@ -194,6 +194,7 @@ class Recorder:
             self._launch(function, *settings)
 
         triton.JITFunction.run = lambda *_, **__: _refuse("it launches Triton, not only CUDA C++")
+        extensions.skip_launches(lambda: _refuse("it launches from load_inline, not cuda_kernel"))
         helper.compile_cuda = noting
         setattr(helper._CudaFunction, "pack", packing)  # noqa: B010 - mypy refuses `=`
         setattr(helper._CudaFunction, "launch", launching)  # noqa: B010

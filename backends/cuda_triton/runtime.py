@@ -11,7 +11,7 @@ from autoresearch.backend import Arrays, Inputs, Ledger, Run
 from autoresearch.errors import Rejection
 from autoresearch.trial import Status
 
-from . import driver, helper, share, watch
+from . import driver, extensions, helper, inline, share, watch
 from .arrays import TorchArrays
 from .failures import classify
 from .launches import Launches
@@ -52,7 +52,7 @@ class CardRuntime:
 
     def __init__(self) -> None:
         self.arrays: Arrays = TorchArrays("cuda")
-        self.imports: Mapping[str, object] = {}
+        self.imports: Mapping[str, object] = extensions.imports(nvidia=not torch.version.hip)
         torch.cuda.set_per_process_memory_fraction(_SHARE_OF_MEMORY)
         self._stream = torch.cuda.Stream()  # The default stream cannot be captured.
         torch.cuda.set_stream(self._stream)
@@ -66,7 +66,7 @@ class CardRuntime:
         self._anchor.capture_end()
         timers = [torch.cuda.Event, torch.cuda.CUDAGraph, _GraphBatch]
         own = [watch, watch.Operations, driver, TorchArrays, Launches, CardRuntime]
-        own += [share, helper, helper._CudaFunction, helper.CudaKernel]
+        own += [share, helper, helper._CudaFunction, helper.CudaKernel, inline.InlineModule]
         self.protected: Sequence[object] = [torch, torch.cuda, torch.Tensor, *timers, *own]
 
     def verify(self, run: Run, inputs: Inputs, ledger: Ledger | None) -> object:

@@ -17,10 +17,18 @@ class _HostForCard(TorchFunctionMode):
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
-        device = kwargs.get("device")
-        if isinstance(device, int) or str(device).startswith("cuda"):
+        if func is torch.Tensor.cuda:
+            return args[0]
+        if func is torch.Tensor.to and len(args) > 1 and _names_card(args[1]):
+            args = (args[0], "cpu", *args[2:])
+        if _names_card(kwargs.get("device")):
             kwargs = kwargs | {"device": "cpu"}
         return func(*args, **kwargs)
+
+
+def _names_card(device: object) -> bool:
+    named = isinstance(device, str | torch.device) and str(device).startswith("cuda")
+    return named or isinstance(device, int)
 
 
 def stop_redirecting() -> None:
