@@ -272,6 +272,10 @@ class Backend(ABC):
         """Whether, without the device, this kernel can be compiled but not checked."""
         return False
 
+    def extra_compile_seconds(self, source: str) -> float:
+        """What this kernel may take beyond `judge.compile_seconds`, if its compiler is slow."""
+        return 0.0
+
     def environment(self, cache: Path | None) -> dict[str, str]:
         """Variables for child processes. Those that load candidates share the folder `cache`."""
         return {}

@@ -202,8 +202,12 @@ class Lab:
             return " ".join(str(failure).split())
         return None
 
-    def _builder(self, child: Child, returns: type[T], method: str, *arguments: Any) -> T:
-        return child.ask(returns, self.settings.compile_seconds, method, *arguments, self.device)
+    def _builder(
+        self, child: Child, returns: type[T], method: str, subject: Candidate | Kernel, *rest: Any
+    ) -> T:
+        source = (subject.kernel if isinstance(subject, Candidate) else subject).source
+        seconds = self.settings.compile_seconds + self.backend.extra_compile_seconds(source)
+        return child.ask(returns, seconds, method, subject, *rest, self.device)
 
     def _judge(self, returns: type[T], method: str, *arguments: Any) -> T:
         try:

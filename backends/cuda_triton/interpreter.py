@@ -21,7 +21,7 @@ from autoresearch.backend import Arrays, Batch, Inputs, Ledger, Run
 from autoresearch.errors import Rejection
 from autoresearch.trial import Status
 
-from . import helper, watch
+from . import extensions, helper, watch
 from .arrays import TorchArrays
 from .failures import classify
 from .standin import StandIn
@@ -50,7 +50,7 @@ class InterpreterRuntime:
 
     def __init__(self, traits: dict[str, int], gfx: str | None) -> None:
         self.arrays: Arrays = TorchArrays("cpu")
-        self.imports: Mapping[str, object] = {}
+        self.imports: Mapping[str, object] = extensions.imports(nvidia=not gfx)
         self._launches = 0
         # Two processors, so that a persistent kernel loops at small sizes.
         StandIn().imitate(traits | {"processors": 2}, gfx)
@@ -95,6 +95,7 @@ def _excuse_other_languages() -> None:
     triton.JITFunction.run = excuse  # Of its kinds, only Gluon's is not interpreted.
     for owner, name in ((helper._CudaFunction, "__init__"), (helper, "cuda_call")):
         setattr(owner, name, excuse)
+    extensions.skip_launches(excuse)
 
 
 def _mend_bfloat16() -> None:
