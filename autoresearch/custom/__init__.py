@@ -1,0 +1,1 @@
+"""A task from the user's own file: written as ours are, or plain code with example inputs."""

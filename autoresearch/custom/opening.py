@@ -1,0 +1,123 @@
+"""The parent's way to a custom task: through a survey of the file, or from a run's folder."""
+
+import ast
+import functools
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+from autoresearch.backend import Backend
+from autoresearch.custom.definition import DEFINITION_FILE, FORMAT, Definition
+from autoresearch.custom.survey import Survey
+from autoresearch.dtypes import canonical_dtype
+from autoresearch.errors import Rejection, UsageError
+from autoresearch.judge.process.child import Child
+from autoresearch.judge.process.crew import most_memory
+from autoresearch.judge.process.serve import Role
+from autoresearch.kernel import read_source
+from autoresearch.store.files import read_json
+
+_SURVEY_S = 900.0
+
+
+@dataclass(frozen=True)
+class _Version:
+    format: int
+
+
+class Surveyor:
+    """One process, which has no device, for any number of files."""
+
+    def __init__(self, backend: Backend) -> None:
+        self._backend = backend
+        self._child: Child | None = None
+
+    def __enter__(self) -> Self:
+        self._scratch = tempfile.TemporaryDirectory(prefix="autoresearch-")
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._child:
+            self._child.end()
+        self._scratch.cleanup()
+
+    def define(
+        self,
+        path: Path,
+        dtype: str | None = None,
+        function: str | None = None,
+        *,
+        usual_dtype: str = "float32",
+        source: str | None = None,
+    ) -> Definition:
+        """`source` stands for the file's text. A written task's dtype is by default the usual."""
+        source = _parsed(path, read_task(path) if source is None else source)
+        request = (str(path.absolute()), source, dtype and canonical_dtype(dtype), usual_dtype)
+        try:
+            found = self._alive().ask(Definition | str, _SURVEY_S, "define", *request, function)  # type: ignore[arg-type, var-annotated]
+        except Rejection as failure:
+            found = " ".join(failure.message.split())
+        if isinstance(found, str):
+            raise UsageError(f"{path}: {found}")
+        assert isinstance(found, Definition)
+        return found
+
+    def _alive(self) -> Child:
+        if self._child is None or not self._child.alive:
+            backend, scratch = self._backend, Path(self._scratch.name)
+            environment = backend.environment(None) | dict(backend.without_device)
+            role = Role(functools.partial(Survey, backend))
+            self._child = Child(role, environment, scratch, most_memory(None))
+        return self._child
+
+
+def define(
+    path: Path,
+    backend: Backend,
+    dtype: str | None = None,
+    function: str | None = None,
+    *,
+    usual_dtype: str = "float32",
+    source: str | None = None,
+) -> Definition:
+    text = read_task(path) if source is None else source
+    return _defined(path, text, backend, dtype, function, usual_dtype)
+
+
+def stored(folder: Path) -> Definition | None:
+    """That of a run, if its task is a custom one. This runs none of its code."""
+    if not (path := folder / DEFINITION_FILE).is_file():
+        return None
+    if read_json(path, _Version).format > FORMAT:
+        raise UsageError(f"{folder} is from a newer autoresearch: upgrade to open it")
+    definition = read_json(path, Definition)
+    if definition.plain and not definition.plain.is_arithmetic:
+        raise UsageError(f"{path} has names or axes that no survey gives: give a new run=")
+    return definition
+
+
+def read_task(path: Path) -> str:
+    if not path.is_file():
+        raise UsageError(f"task.path={path} is not a file: name a Python file")
+    try:
+        return read_source(path)
+    except Rejection as failure:
+        raise UsageError(failure.message) from None
+
+
+@functools.lru_cache(16)
+def _defined(
+    path: Path, source: str, backend: Backend, dtype: str | None, function: str | None, usual: str
+) -> Definition:
+    with Surveyor(backend) as surveyor:
+        return surveyor.define(path, dtype, function, usual_dtype=usual, source=source)
+
+
+def _parsed(path: Path, source: str) -> str:
+    try:
+        ast.parse(source)
+    except (SyntaxError, ValueError) as error:
+        line, reason = getattr(error, "lineno", 1), getattr(error, "msg", error)
+        raise UsageError(f"{path}: line {line}: syntax error: {reason}") from None
+    return source

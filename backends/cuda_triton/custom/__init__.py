@@ -1,0 +1,1 @@
+"""Plain PyTorch as a task."""

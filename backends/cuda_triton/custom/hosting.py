@@ -1,0 +1,25 @@
+"""Runs code that asks for a card on the host instead."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+
+class OnHost(TorchFunctionMode):
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = dict(kwargs or {})
+        if func is torch.Tensor.cuda:
+            return args[0].cpu()
+        if _is_card(kwargs.get("device")):
+            kwargs["device"] = "cpu"
+        if func is torch.Tensor.to:
+            args = ["cpu" if _is_card(each) else each for each in args]
+        return func(*args, **kwargs)
+
+
+def _is_card(device: object) -> bool:
+    return isinstance(device, str | torch.device) and str(device).startswith("cuda")
