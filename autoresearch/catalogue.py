@@ -13,6 +13,8 @@ from autoresearch.task import Task
 
 FRAMEWORK = "framework"
 """The baseline that every task has. It sets tolerances, and is the fallback in `best.py`."""
+ORIGINAL = ("    # The task's own code begins.\n", "    # The task's own code ends.\n")
+"""Around the user's code in `best.py`, which no kernel's rules hold for, and no judge runs."""
 
 
 def helper_import(line: str) -> re.Pattern[str]:
@@ -31,6 +33,8 @@ def as_judged(source: str, backend: Backend) -> str:
         source = part.read_text(encoding="utf-8").join(include.split(source))
     for line, inlined in backend.helpers.items():
         source = source.replace(inlined, line + "\n" * inlined.count("\n"))
+    original = re.compile("^{}.*?^{}".format(*map(re.escape, ORIGINAL)), re.MULTILINE | re.DOTALL)
+    source = original.sub(lambda found: "    pass" + "\n" * found[0].count("\n"), source)
     return source
 
 
@@ -74,6 +78,8 @@ def require_task(backend: Backend, task: str) -> None:
 
 def baselines(backend: Backend, workload: Task) -> list[Kernel]:
     """The libraries' versions, the framework's own first. Each is named by its docstring."""
+    if workload.own_baselines:
+        return [_titled(workload.name, source) for source in workload.own_baselines]
     require_task(backend, workload.name)
     folder = backend.folder / "baselines" / workload.name
     sources = _sources(folder, [workload])
@@ -81,11 +87,13 @@ def baselines(backend: Backend, workload: Task) -> list[Kernel]:
         has = ", ".join(family.formats(folder / (FRAMEWORK + family.SUFFIX)))
         wanted = workload.options["format"]
         raise UsageError(f"backend {backend.name} has no format {wanted}, only {has}")
-    found = []
-    for name in sorted(sources, key=lambda name: not name.startswith(FRAMEWORK)):
-        title = ast.get_docstring(ast.parse(sources[name])) or name.removesuffix(".py")
-        found.append(Kernel.parse(title.splitlines()[0], sources[name]))
+    names = sorted(sources, key=lambda name: not name.startswith(FRAMEWORK))
+    found = [_titled(name.removesuffix(".py"), sources[name]) for name in names]
     return [kernel for kernel in found if not kernel.unserved_option(workload)]
+
+
+def _titled(name: str, source: str) -> Kernel:
+    return Kernel.parse((ast.get_docstring(ast.parse(source)) or name).splitlines()[0], source)
 
 
 def _sources(folder: Path, workloads: Sequence[Task]) -> dict[str, str]:

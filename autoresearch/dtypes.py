@@ -26,7 +26,7 @@ DTYPES = {
     "float32": DType(4, 2.0**-23, (2 - 2.0**-23) * 2.0**127, 1e-30),
 }
 
-_INTEGERS = {"bool": 1, "uint8": 1, "int32": 4, "uint32": 4, "int64": 8}
+_INTEGERS = {"bool": 1, "uint8": 1, "int8": 1, "int16": 2, "int32": 4, "uint32": 4, "int64": 8}
 BYTES = {name: kind.bytes for name, kind in DTYPES.items()} | _INTEGERS
 
 _SPELLINGS = {

@@ -38,7 +38,11 @@ class Loaded:
 
     def bind(self, candidate: Candidate, workload: Task, function: str = "run") -> Run:
         keywords = candidate.params | self._kernel.option_keywords(workload)
-        return functools.partial(getattr(self._module, function), **keywords)
+        return functools.partial(self.function(function), **keywords)
+
+    def function(self, name: str) -> Run:
+        found: Run = getattr(self._module, name)
+        return found
 
     def defines(self, function: str) -> bool:
         return hasattr(self._module, function)

@@ -15,6 +15,7 @@ from autoresearch.task import Option, Task
 
 CONF = next(Path(root, "conf") for root in autoresearch.__path__ if Path(root, "conf").is_dir())
 _ROUND_SIZE = 256
+_CUSTOM = "_target_: autoresearch.custom."
 
 
 def workload(task: str, values: Mapping[str, Option]) -> Task:
@@ -41,7 +42,9 @@ def backend(name: str) -> Backend:
 
 
 def names(group: str) -> list[str]:
-    return sorted(path.stem for path in (CONF / group).glob("*.yaml"))
+    """A task that comes from the user's file is none of them."""
+    paths = (CONF / group).glob("*.yaml")
+    return sorted(path.stem for path in paths if _CUSTOM not in path.read_text(encoding="utf-8"))
 
 
 def _class(group: str, name: str) -> Any:

@@ -1,9 +1,12 @@
 """What a task is. An instance, a task at given sizes, is a workload."""
 
+import ast
 import dataclasses
 import functools
+import inspect
 import math
 from abc import ABC, abstractmethod
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from types import CodeType
 from typing import Any, ClassVar, Protocol, Self, TypeAlias
@@ -29,9 +32,11 @@ class Operand:
     axes: tuple[str, ...]
     """Each is a size, or arithmetic on sizes such as `head_dim // 2` or `1`."""
     dtype: str | None = None
-    """An integer type or `bool`, in place of the task's dtype."""
+    """One of `dtypes.BYTES`, in place of the task's dtype."""
     mutable: bool = False
     """Of an input: a call changes it in place, and calling again changes nothing more."""
+    rolls: bool = True
+    """Of an input: whether it stays valid when rotated, as those of timed calls are."""
 
     def __str__(self) -> str:
         return f"{self.name}[{','.join(self.axes).replace(' ', '')}] {self.dtype or ''}".rstrip()
@@ -45,6 +50,21 @@ class Scalar:
 
     def __str__(self) -> str:
         return self.name
+
+
+@dataclass(frozen=True)
+class Constant:
+    """An input that is the same Python value in every call."""
+
+    name: str
+    literal: str
+
+    @property
+    def value(self) -> Any:
+        return ast.literal_eval(self.literal)
+
+    def __str__(self) -> str:
+        return f"{self.name}={self.literal}"
 
 
 @dataclass(frozen=True)
@@ -62,6 +82,10 @@ class Expected:
     """A further error that counts as one rounding, where the task allows coarser arithmetic."""
     written: Array | None = None
     """Of a mutable input: true where a call writes. Elsewhere no error is allowed."""
+    undefined: Array | None = None
+    """True where the operation has no one right result, so that any passes."""
+    bias: float = 0.0
+    """By how much honest rounding may scale all elements together."""
 
 
 @dataclass(frozen=True)
@@ -88,7 +112,13 @@ class Values(Protocol):
         """The Array API namespace of what it draws."""
 
     def array(
-        self, shape: tuple[int, ...], *, large: float = 1, small: float = 1, sink: float = 0
+        self,
+        shape: tuple[int, ...],
+        *,
+        large: float = 1,
+        small: float = 1,
+        sink: float = 0,
+        dtype: str | None = None,
     ) -> Array:
         """Values scaled by `large` or `small`, or moved under `-sink`, in those distributions."""
 
@@ -97,6 +127,9 @@ class Values(Protocol):
 
     def scalar(self, usual: float, low: float, high: float) -> float:
         """Log-uniform from `low` to `high`; `usual` in the normal and the task's own ones."""
+
+    def stored(self, array: Array, dtype: str) -> Array:
+        """`array` rounded to `dtype`, as an input."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -121,10 +154,14 @@ class Task(ABC):
             if size < 1:
                 raise UsageError(f"task.{name}={size} is not a size: give 1 or more")
         for name, factor in self.multiples.items():
-            size, step = self.sizes[name], _evaluate(factor, self.sizes)
+            size, step = self.sizes[name], evaluate_axis(factor, self.sizes)
             if size % step:
                 of = f"task.{factor}={step}" if factor in self.size_names else step
                 raise UsageError(f"task.{name}={size} must be a multiple of {of}")
+        for name, size in self.sizes.items():
+            if not (low := self.least.get(name, 1)) <= size <= (high := self.most.get(name, size)):
+                bound = f"at least {low}" if size < low else f"at most {high}"
+                raise UsageError(f"task.{name}={size} must be {bound}")
 
     def require_choice(self, option: str, choices: tuple[str, ...]) -> None:
         """For `__post_init__`: tidy the spelling of an option, which must be one of `choices`."""
@@ -138,8 +175,17 @@ class Task(ABC):
         return {}
 
     @property
+    def least(self) -> Sizes:
+        """For sizes that have a lower bound of their own."""
+        return {}
+
+    @property
+    def most(self) -> Sizes:
+        return {}
+
+    @property
     @abstractmethod
-    def inputs(self) -> tuple[Operand | Scalar, ...]: ...
+    def inputs(self) -> tuple[Operand | Scalar | Constant, ...]: ...
 
     @property
     @abstractmethod
@@ -160,6 +206,10 @@ class Task(ABC):
         Floats come in float64. If the first output has no axis to chunk by, they come whole and
         as stored, and this widens them a piece at a time.
         """
+
+    def careful_reference(self, xp: Any, *inputs: Any) -> tuple[Expected, ...]:
+        """Has the last word on a result that fails, where `reference` only estimates errors."""
+        return self.reference(xp, *inputs)
 
     @abstractmethod
     def awkward_sizes(self) -> list[Sizes]:
@@ -186,6 +236,40 @@ class Task(ABC):
     def as_kernel(self, source: str) -> str:
         """The kernel file for a solution, which a task may also take in a form of its own."""
         return source
+
+    @property
+    def identity(self) -> str:
+        """Tells the operation from all others, whatever its sizes, options and dtype."""
+        return self.name
+
+    @property
+    def description(self) -> str:
+        return inspect.getdoc(inspect.getmodule(type(self))) or ""
+
+    @property
+    def own_baselines(self) -> tuple[str, ...]:
+        """The text of each, the framework's first, for a task that no backend ships."""
+        return ()
+
+    @property
+    def files(self) -> dict[str, bytes]:
+        """What a run must keep, by name, to have this task anywhere."""
+        return {}
+
+    @property
+    def warnings(self) -> list[str]:
+        return []
+
+    @property
+    def unavoidable(self) -> tuple[int, int]:
+        """The FLOPs and bytes that no honest kernel gets under."""
+        return self.flops, self.bytes
+
+    @property
+    def chunked(self) -> list[Operand]:
+        """The arrays whose first axis a reference is divided along. None, if it comes whole."""
+        first = self.outputs[0].axes[:1]
+        return [o for o in (*self.array_inputs, *self.outputs) if first and o.axes[:1] == first]
 
     @property
     def ceiling_dtype(self) -> str:
@@ -227,14 +311,28 @@ class Task(ABC):
         defaults = self.option_defaults()
         return {name: value for name, value in self.options.items() if value != defaults[name]}
 
+    def arguments(self, arrays: Iterable[Array], scalars: Mapping[str, float]) -> list[Any]:
+        """All those of a call on `arrays`."""
+        each = iter(arrays)
+        return [
+            next(each)
+            if isinstance(one, Operand)
+            else scalars[one.name]
+            if isinstance(one, Scalar)
+            else one.value
+            for one in self.inputs
+        ]
+
     def resized(self, sizes: Sizes) -> Self:
         changes: dict[str, Any] = dict(sizes)
         return dataclasses.replace(self, **changes)
 
     def valid(self, sizes: Sizes) -> Sizes:
         """`sizes`, rounded to the `multiples`: downwards, where that leaves anything."""
+        sizes = sizes | {name: max(sizes[name], low) for name, low in self.least.items()}
+        sizes = sizes | {name: min(sizes[name], high) for name, high in self.most.items()}
         for name, factor in self.multiples.items():
-            step = _evaluate(factor, sizes)
+            step = evaluate_axis(factor, sizes)
             sizes = sizes | {name: max(1, sizes[name] // step) * step}
         return sizes
 
@@ -248,7 +346,7 @@ class Task(ABC):
 
     def shape(self, operand: Operand) -> tuple[int, ...]:
         sizes = self.sizes
-        return tuple(_evaluate(axis, sizes) for axis in operand.axes)
+        return tuple(evaluate_axis(axis, sizes) for axis in operand.axes)
 
     def dtype_of(self, operand: Operand) -> str:
         return operand.dtype or self.dtype
@@ -272,7 +370,7 @@ class Task(ABC):
         return " ".join([self.name, *settings, self.dtype])
 
 
-def _evaluate(axis: str, sizes: Sizes) -> int:
+def evaluate_axis(axis: str, sizes: Sizes) -> int:
     return int(eval(_compiled(axis), {}, sizes))
 
 

@@ -97,7 +97,7 @@ def assert_right(run, workload, distribution, inputs):
         for operand, output, expected in zip(workload.outputs, outputs, references, strict=True):
             assert (output.shape, output.dtype) == (workload.shape(operand), dtype)
             errors, got = Errors(), np.array(output.astype(mx.float32))
-            errors.add(xp, got, Target.of(xp, expected, workload.dtype), workload.dtype)
+            errors.add(xp, got, Target.of(xp, expected, workload.dtype))
             assert errors.within(), f"{distribution}: {errors.complaint(output.shape, None)}"
 
 

@@ -19,7 +19,7 @@ seeds = st.integers(0, 2**32)
 
 def errors(got, expected, dtype):
     account = Errors()
-    account.add(xp, got, Target.of(xp, expected, dtype), dtype)
+    account.add(xp, got, Target.of(xp, expected, dtype))
     return account
 
 
@@ -60,7 +60,7 @@ def test_chunks_add_up_to_the_whole(seed, split):
     parts = Errors()
     for rows in (slice(split), slice(split, None)):
         part = Expected(expected.value[rows], expected.scale[rows], 2)
-        parts.add(xp, got[rows], Target.of(xp, part, "float16"), "float16")
+        parts.add(xp, got[rows], Target.of(xp, part, "float16"))
     assert vars(parts) == pytest.approx(vars(errors(got, expected, "float16")))
 
 

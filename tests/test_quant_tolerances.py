@@ -131,7 +131,7 @@ def passes(task, distribution, kernels, seed=0):
     target, verdicts = Target.of(values.xp, expected, task.dtype), []
     for kernel in kernels:
         errors, got = Errors(), kernel(task, *widened(inputs, SINGLE))
-        errors.add(values.xp, got.astype(inputs[0].dtype), target, task.dtype)
+        errors.add(values.xp, got.astype(inputs[0].dtype), target)
         verdicts.append(errors.within())
     return verdicts
 

@@ -176,7 +176,7 @@ def complaints(workload, distribution, switch_sets, seed=0):
         result = model(workload, low, {switch}, *widened(inputs, np.float32))
         for got, target in zip(result if type(result) is tuple else [result], targets, strict=True):
             errors = Errors()
-            errors.add(values.xp, low(got), target, workload.dtype)
+            errors.add(values.xp, low(got), target)
             if not errors.within():
                 complaint = errors.complaint(got.shape, None)
                 yield f"{workload.label}, {distribution}, {switch}: {complaint}"

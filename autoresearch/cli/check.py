@@ -68,7 +68,7 @@ def _opened(kernel: Kernel, settings: config.Settings, display: Display) -> Iter
             if not lab.supported(kernel, workload, [kernel.defaults]):
                 raise UsageError(f"{kernel.excuse(workload)}; check it at settings that it serves")
         display.started(lab.device)
-        for warning in lab.warnings:
+        for warning in lab.warnings + settings.task.warnings:
             display.warning(warning)
         yield Examiner(lab)
 

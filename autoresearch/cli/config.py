@@ -3,16 +3,19 @@
 import dataclasses
 import functools
 from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import Any, TypeVar, cast
 
 import hydra.utils
 import omegaconf
+from hydra.core.override_parser.overrides_parser import OverridesParser
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from autoresearch import shipped
 from autoresearch.backend import Backend
-from autoresearch.cli import shapes
-from autoresearch.cli.arguments import uninterpolated
+from autoresearch.cli import custom, shapes
+from autoresearch.cli.arguments import key_of, uninterpolated
 from autoresearch.cli.scenario import scenario_of
 from autoresearch.errors import UsageError, unknown
 from autoresearch.model.scenario import Scenario
@@ -73,9 +76,10 @@ def build(values: Mapping[str, Any]) -> Settings:
         raise unknown("key", key, known)
     if type(values["seed"]) is not int:
         raise UsageError(f"seed={values['seed']} must be a whole number")
+    backend = targeted("backend", values["backend"])
     return Settings(
-        workloads=() if whole else _workloads(values["task"]),
-        backend=targeted("backend", values["backend"]),
+        workloads=() if whole else _workloads(values["task"], backend, values["backend"]),
+        backend=backend,
         budget=typed("budget", values["budget"], Budget),
         search=typed("search", values["search"], SearchSettings),
         judge=typed("judge", values["judge"], JudgeSettings),
@@ -89,8 +93,12 @@ def targeted(group: str, values: Mapping[str, Any]) -> Any:
     return typed(group, values, _target(group, values))
 
 
-def _workloads(values: Mapping[str, Any]) -> tuple[Task, ...]:
+def _workloads(
+    values: Mapping[str, Any], backend: Backend, of_backend: Mapping[str, Any]
+) -> tuple[Task, ...]:
     schema = _target("task", values)
+    if custom.is_custom(values):
+        schema, values = custom.opened(values, backend, of_backend["default_dtype"])
     distinct: dict[Task, None] = {}
     for shape in shapes.expanded(values, schema.size_names):
         distinct[typed("task", shape, schema)] = None
@@ -135,7 +143,7 @@ def _structured(group: str, given: Mapping[str, Any], schema: type[T]) -> T:
 @functools.cache
 def choices(group: str) -> dict[str, DictConfig]:
     """The shipped options of a configuration group, unresolved."""
-    loaded = {path.stem: OmegaConf.load(path) for path in sorted((CONF / group).glob("*.yaml"))}
+    loaded = {name: OmegaConf.load(CONF / group / f"{name}.yaml") for name in shipped.names(group)}
     return {name: option for name, option in loaded.items() if isinstance(option, DictConfig)}
 
 
@@ -151,9 +159,18 @@ def with_backend(overrides: list[str], suits: Callable[[Backend], bool] = bool) 
     if any(override.startswith("backend=") for override in overrides):
         return overrides
     ranked = sorted(backends().items(), key=lambda item: item[1].priority, reverse=True)
+    if file := _task_file(overrides):
+        ranked = [(name, each) for name, each in ranked if custom.suits(file, each)] or ranked
     able = [(name, each) for name, each in ranked if suits(each)] or ranked
     chosen = next((name for name, backend in able if backend.is_present()), able[0][0])
     return [f"backend={chosen}", *overrides]
+
+
+def _task_file(overrides: list[str]) -> Path | None:
+    for override in (each for each in overrides if key_of(each) == "task.path"):
+        path = OverridesParser.create().parse_overrides([override])[0].value()
+        return Path(path.replace("\\${", "${")) if isinstance(path, str) else None
+    return None
 
 
 def default_task(name: str, backend: str, **changes: object) -> Task:

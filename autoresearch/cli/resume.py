@@ -8,8 +8,9 @@ from typing import Any
 
 import yaml
 
-from autoresearch.cli import config, shapes
-from autoresearch.cli.arguments import Arguments, key_of, to_override
+from autoresearch.cli import config, custom, shapes
+from autoresearch.cli.arguments import Arguments, key_of, to_override, with_custom_keys
+from autoresearch.custom.definition import SOURCE_FILE
 from autoresearch.errors import UsageError
 from autoresearch.model.scenario import Scenario
 from autoresearch.settings import OF_A_MODEL, OF_A_SERVER
@@ -30,6 +31,9 @@ def to_store(values: dict[str, Any], settings: config.Settings) -> str:
     for group in _chosen(values):
         fields = dataclasses.asdict(getattr(settings, group))
         stored[group] = {"name": values[group]["name"]} | fields
+    if custom.is_custom(task := values.get("task", {})):
+        chosen = {k: v for k, v in task.items() if k not in ("_target_", shapes.SHAPES, custom.KEPT)}
+        stored["task"] = chosen | stored["task"]
     if shapes.is_list(values.get("task", {})):
         listed = (*settings.task.size_names, shapes.SHAPES)
         stored["task"] |= {key: values["task"][key] for key in listed if key in values["task"]}
@@ -62,7 +66,7 @@ def with_stored_choices(folder: Path | None, arguments: Arguments) -> list[str]:
         overrides[:0] = config.FOR_A_MODEL if "model" in stored else ()
     elif not arguments.has("task"):
         where = f"{folder} holds no run to go on with, so " if folder else ""
-        raise UsageError(f"{where}name a task: task={'|'.join(config.choices('task'))}")
+        raise UsageError(f"{where}name a task: task={'|'.join(config.choices('task'))}|custom")
     return config.with_backend(overrides)
 
 
@@ -77,8 +81,11 @@ def of_replay(original: Path, arguments: Arguments) -> list[str]:
             _require_same_choice(original, stored, group, override.partition("=")[2])
     chosen = [f"{group}={stored[group]['name']}" for group in _CHOSEN if not arguments.has(group)]
     keys = {f"task.{key}": value for key, value in stored["task"].items() if key != "name"}
+    if "task.path" in keys:
+        keys["task.path"] = str(original / SOURCE_FILE)
     left = {key: value for key, value in keys.items() if not arguments.has(key)}
-    return chosen + [to_override(key, shapes.as_override(value)) for key, value in left.items()]
+    given = [to_override(key, shapes.as_override(value)) for key, value in left.items()]
+    return with_custom_keys(chosen + given)
 
 
 def _require_same_choice(folder: Path, stored: dict[str, Any], group: str, name: str) -> None:
@@ -127,6 +134,9 @@ def resumed(folder: Path, composed: dict[str, Any], overrides: list[str]) -> dic
         values["model"]["source"] = _source(folder, stored["model"], composed["model"])
     else:
         values["task"][shapes.SHAPES] = stored["task"].get(shapes.SHAPES)
+    if custom.is_custom(composed.get("task", {})):
+        values["task"] |= {"_target_": composed["task"]["_target_"], custom.KEPT: str(folder)}
+        custom.require_same(folder, composed["task"])
     unchanged, before = dict(values), config.build(values)
     for override in overrides:
         group, key, *_ = f"{key_of(override).lstrip('~')}.".split(".")

@@ -52,7 +52,7 @@ class Surveyor:
         source: str | None = None,
     ) -> Definition:
         """`source` stands for the file's text. A written task's dtype is by default the usual."""
-        source = _parsed(path, read_task(path) if source is None else source)
+        source = read_task(path) if source is None else _parsed(path, source)
         request = (str(path.absolute()), source, dtype and canonical_dtype(dtype), usual_dtype)
         try:
             found = self._alive().ask(Definition | str, _SURVEY_S, "define", *request, function)  # type: ignore[arg-type, var-annotated]
@@ -101,7 +101,7 @@ def read_task(path: Path) -> str:
     if not path.is_file():
         raise UsageError(f"task.path={path} is not a file: name a Python file")
     try:
-        return read_source(path)
+        return _parsed(path, read_source(path))
     except Rejection as failure:
         raise UsageError(failure.message) from None
 

@@ -10,7 +10,9 @@ from typing import Any
 
 from autoresearch.export.rename import Globals, globals_of
 
-MODULE_PREFIX = "autoresearch_task_"
+_PREFIX = "autoresearch_task_"
+FRAMEWORKS = {"torch", "triton", "mlx"}
+"""Those that the parent never imports."""
 
 
 def needed_for(source: str, names: Iterable[str]) -> str:
@@ -43,7 +45,7 @@ def imported_packages(source: str) -> set[str]:
 
 
 def module_name(source: str) -> str:
-    return MODULE_PREFIX + hashlib.sha256(source.encode()).hexdigest()[:16]
+    return _PREFIX + hashlib.sha256(source.encode()).hexdigest()[:16]
 
 
 def executed(source: str, file: str = "") -> dict[str, Any]:

@@ -11,13 +11,11 @@ from autoresearch.custom import user_file
 from autoresearch.custom.definition import FORMAT, Definition
 from autoresearch.custom.flaws import Trial
 from autoresearch.custom.plain_survey import PlainSurvey
-from autoresearch.custom.source import executed, imported_packages, module_name, needed_for
+from autoresearch.custom.source import FRAMEWORKS, executed, imported_packages, module_name, needed_for
 from autoresearch.custom.tasks import example
 from autoresearch.dtypes import DTYPES
 from autoresearch.errors import Rejection, UsageError
 from autoresearch.model.factory import in_one_line
-
-_FRAMEWORKS = {"torch", "triton", "mlx"}
 
 
 class Survey:
@@ -62,7 +60,7 @@ class Survey:
         return PlainSurvey(self._backend, self._arrays, self._operations, bare, file, dtype).run()
 
     def _written(self, bare: Definition, namespace: dict[str, Any]) -> Definition:
-        for package in _FRAMEWORKS & imported_packages(needed_for(bare.source, [bare.title])):
+        for package in FRAMEWORKS & imported_packages(needed_for(bare.source, [bare.title])):
             raise UsageError(f"{bare.title} uses {package}: compute with the `xp` that it is given")
         for field in dataclasses.fields(namespace[bare.title]):
             if field.name != "dtype" and field.default is dataclasses.MISSING:

@@ -240,7 +240,9 @@ def eager_run(source: str) -> Run:
 
 @functools.lru_cache(8)
 def _loaded(backend: Backend, source: str) -> tuple[Arrays, Operation]:
-    return backend.arrays(), backend.operations().load(lambda: eager_run(source))
+    operations = backend.operations()
+    assert operations is not None
+    return backend.arrays(), operations.load(lambda: eager_run(source))
 
 
 @functools.lru_cache(256)

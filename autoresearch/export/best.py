@@ -1,6 +1,7 @@
 """`best.py`: winners with their parameters built in, which need only their framework."""
 
 import re
+import textwrap
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,7 +12,7 @@ from autoresearch import catalogue
 from autoresearch.backend import Backend, Device
 from autoresearch.export.rename import Globals, globals_of, renamed
 from autoresearch.kernel import Candidate, Kernel
-from autoresearch.task import Task
+from autoresearch.task import Constant, Task
 
 _TEMPLATE = jinja2.Template(
     Path(__file__).with_name("best.py.j2").read_text(encoding="utf-8"),
@@ -93,7 +94,8 @@ def _dispatch(
         mark=mark,
         winners=winners,
         prefixes=prefixes,
-        framework=renamed(_without_docstring(framework.source), {"run": f"{mark}_framework"}),
+        framework=_framework(framework, mark, backend, own=bool(workload.own_baselines)),
+        constants=[one for one in workload.inputs if isinstance(one, Constant)],
         guard=renamed(guard, {name: mark + name for name in globals_of(guard).own}),
         workload=workload,
         arrays=workload.array_inputs,
@@ -103,6 +105,20 @@ def _dispatch(
         traits=device.traits,
     )
     return text
+
+
+def _framework(baseline: Kernel, mark: str, backend: Backend, *, own: bool) -> str:
+    """The user's `own` code keeps its names to itself, and runs only when it is first needed."""
+    source = _without_docstring(baseline.source)
+    if not own:
+        return renamed(source, {"run": f"{mark}_framework"})
+    begins, ends = catalogue.ORIGINAL
+    return (
+        f"{backend.framework_import}\n\n\n@functools.cache\ndef {mark}_original():\n"
+        f"{begins}{textwrap.indent(source, '    ')}\n    return run\n{ends}\n\n"
+        f"def {mark}_framework(*inputs, **options):\n"
+        f"    return {mark}_original()(*inputs, **options)\n"
+    )
 
 
 def _helpers_names(backend: Backend) -> list[Globals]:

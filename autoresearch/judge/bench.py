@@ -8,7 +8,7 @@ import statistics
 import sys
 import time
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from autoresearch.backend import Backend, Batch, Inputs, LazyBatch, MixedRuntime, Run
@@ -20,7 +20,7 @@ from autoresearch.judge.prepared import Prepared
 from autoresearch.judge.tamper import Seal
 from autoresearch.kernel import Candidate
 from autoresearch.loader import Loaded, with_mutable_inputs
-from autoresearch.task import Array, Scalar, Task
+from autoresearch.task import Array, Task
 from autoresearch.trial import Status
 
 LONGEST_SAMPLE_S = 0.1
@@ -171,9 +171,8 @@ class Bench:
 
     def _inputs(self, key: int, deal: Deal, slot: int) -> Inputs:
         prepared, arrays = self._entries[key].prepared, enumerate(self._slots[slot].arrays)
-        return _arguments(
-            deal, (prepared[at].slots[slot] if at in prepared else x for at, x in arrays)
-        )
+        given = (prepared[at].slots[slot] if at in prepared else x for at, x in arrays)
+        return deal.workload.arguments(given, deal.scalars)
 
     def _fill(self, key: int, deal: Deal, shifts: Sequence[int]) -> None:
         if self._deal != deal:
@@ -198,7 +197,8 @@ class Bench:
             known = entry.prepared.get(position)
             if known is None or known.deal != deal:
                 prepare = entry.loaded.bind(entry.candidate, deal.workload, function)
-                made = self._backend.call(prepare, _arguments(deal, self._dealt), library=True)
+                given = deal.workload.arguments(self._dealt, deal.scalars)
+                made = self._backend.call(prepare, given, library=True)
                 array = result[0] if isinstance(result := made.result(), tuple) else result
                 known = Prepared(deal, array, known.slots if known else [])
             entry.prepared[position] = known
@@ -256,10 +256,3 @@ class Bench:
                 changed[operand.name] += differences(self._arrays.xp, now, dealt)
         for name, count in (+changed).items():
             raise Rejection(Status.WRONG, f"it changed {count} elements of its input `{name}`")
-
-
-def _arguments(deal: Deal, arrays: Iterable[Array]) -> Inputs:
-    each = iter(arrays)
-    return [
-        deal.scalars[o.name] if isinstance(o, Scalar) else next(each) for o in deal.workload.inputs
-    ]

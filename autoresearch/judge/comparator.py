@@ -19,6 +19,8 @@ OVERALL_MULTIPLE = 2.0
 _LIBRARY_FAULT = 64.0
 _MOST_BIAS = 0.01
 """Coarse arithmetic may make larger errors than this, but they do not all lean one way."""
+_OF_A_WHOLE = 1e-3
+"""The unit of an integer, so that no allowance admits one that is off by one."""
 
 
 @dataclass(frozen=True)
@@ -27,17 +29,25 @@ class Target:
 
     value: Array
     unit: Array
+    largest: float
     coarse: bool = False
     written: Array | None = None
+    undefined: Array | None = None
+    bias: float = 0.0
 
     @classmethod
     def of(cls, xp: Any, expected: Expected, dtype: str) -> "Target":
+        masks = expected.written, expected.undefined
+        if dtype not in DTYPES:
+            value = xp.astype(expected.value, xp.float64)
+            return cls(value, xp.full_like(value, _OF_A_WHOLE), math.inf, False, *masks)
         kind, single = DTYPES[dtype], DTYPES["float32"].epsilon
         relative = kind.epsilon + single * expected.roundings
         value = _saturated(xp, expected.value, kind.largest)
         absolute = single * expected.cancelled + expected.granted + kind.negligible
         coarse = not isinstance(expected.granted, float)
-        return cls(value, expected.scale * relative + absolute, coarse, expected.written)
+        unit = expected.scale * relative + absolute
+        return cls(value, unit, kind.largest, coarse, *masks, expected.bias)
 
 
 @dataclass
@@ -59,12 +69,18 @@ class Errors:
     leaning: float = 0.0
     signal: float = 0.0
     """Sums, in units, of error times value and of value squared. Their ratio is the bias."""
+    leeway: float = 0.0
+    """The part of `leaning` that honest rounding may explain."""
+    whole: bool = False
 
-    def add(self, xp: Any, got: Array, target: Target, dtype: str) -> None:
+    def add(self, xp: Any, got: Array, target: Target) -> None:
         got = xp.reshape(xp.astype(got, xp.float64), (-1,))
         wanted = xp.reshape(target.value, (-1,))
         unit = xp.reshape(target.unit, (-1,))
-        units = _saturated(xp, got, DTYPES[dtype].largest) - wanted
+        if target.undefined is not None:
+            got = xp.where(xp.reshape(target.undefined, (-1,)), wanted, got)
+        self.whole = target.largest == math.inf
+        units = _saturated(xp, got, target.largest) - wanted
         units /= unit
         if target.written is not None:
             kept = ~xp.reshape(xp.broadcast_to(target.written, target.value.shape), (-1,))
@@ -72,7 +88,8 @@ class Errors:
             units = xp.where(kept, 0.0, units)
         if target.coarse:
             self.leaning += float(xp.sum(units * (wanted / unit)))
-            self.signal += float(xp.sum((wanted / unit) ** 2))
+            self.signal += (signal := float(xp.sum((wanted / unit) ** 2)))
+            self.leeway += WORST_MULTIPLE * target.bias * signal
         units = xp.abs(units)
         worst = float(xp.max(units))
         if math.isnan(worst):
@@ -97,7 +114,7 @@ class Errors:
     @property
     def biased(self) -> bool:
         """Beyond what the luck of a few elements explains."""
-        return abs(self.leaning) > _MOST_BIAS * self.signal + 5 * math.sqrt(self.signal)
+        return abs(self.leaning) > _MOST_BIAS * self.signal + self.leeway + 5 * math.sqrt(self.signal)
 
     def within(self, library: "Errors | None" = None) -> bool:
         worst, overall = self._limits(library)
@@ -118,6 +135,8 @@ class Errors:
                 "and all that lies around the inputs is NaN, so look for elements never written, "
                 "added to before being set, or read out of bounds; or for an overflow"
             )
+        if self.whole:
+            return f"is wrong in {self.beyond_floor} of {self.count} elements: {example}"
         if self.worst > worst:
             return (
                 f"is off in {self.beyond_floor} of {self.count} elements: {example}, an error of "

@@ -52,7 +52,7 @@ def rolled_parts(
         # Integers may be packed records, which only a move by whole rows keeps valid.
         step = math.prod(sources[position].shape[1:]) if operand.dtype else 1
         count = source.shape[0]
-        offset = rolled_by(position, shift) * step % count
+        offset = rolled_by(position, shift) * step % count if operand.rolls else 0
         yield operand, target[offset:], source[: count - offset]
         if offset:
             yield operand, target[:offset], source[count - offset :]

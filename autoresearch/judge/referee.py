@@ -3,7 +3,6 @@
 import itertools
 import math
 import secrets
-from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -13,7 +12,7 @@ from autoresearch import catalogue
 from autoresearch.backend import Backend, Ceilings, Device
 from autoresearch.judge.guards import differences
 from autoresearch.judge.mailbox import Mailbox, roll_into
-from autoresearch.judge.reference import Chunk, Reference, arguments, chunked_operands
+from autoresearch.judge.reference import Chunk, Reference
 from autoresearch.judge.values import NORMAL, SecretValues
 from autoresearch.kernel import Candidate
 from autoresearch.loader import Loaded, with_mutable_inputs
@@ -48,7 +47,7 @@ class _Hand:
 
 def memory_needed(workload: Task) -> int:
     """Device memory for judging: floats that no chunk divides are also held twice in float64."""
-    chunked = chunked_operands(workload)
+    chunked = workload.chunked
     undivided = sum(
         math.prod(workload.shape(operand)[operand in chunked :])
         for operand in (*workload.array_inputs, *workload.outputs)
@@ -140,10 +139,8 @@ class Referee:
         return Reference(self._arrays.xp, self._device.memory_bytes, hand.workload, hand.scalars)
 
     def _wrong_output(self, inputs: list[Any], outputs: list[Array], shift: int) -> str | None:
-        def chunks() -> Iterable[Chunk]:
-            return (shift == 0 and self._hand.targets) or self._reference.chunks(inputs)
-
-        return self._reference.complaint(outputs, chunks, lambda: self._library(inputs))
+        ready = [] if shift else self._hand.targets
+        return self._reference.complaint(inputs, outputs, lambda: self._library(inputs), ready)
 
     def _library(self, inputs: list[Any]) -> list[Array]:
         workload = self._hand.workload
@@ -154,6 +151,6 @@ class Referee:
             for operand, array in zip(workload.array_inputs, inputs, strict=True)
         )
         run = with_mutable_inputs(run, workload)
-        given = arguments(workload, arrays, self._hand.scalars)
+        given = workload.arguments(arrays, self._hand.scalars)
         result = self._backend.call(run, given, library=True).result()
         return list(result) if isinstance(result, tuple) else [result]

@@ -6,21 +6,11 @@ from dataclasses import dataclass
 from types import EllipsisType
 from typing import Any
 
+from autoresearch.dtypes import DTYPES
 from autoresearch.judge.comparator import Errors, Target
-from autoresearch.task import CHUNK_ELEMENTS, Array, Operand, Scalar, Task
+from autoresearch.task import CHUNK_ELEMENTS, Array, Operand, Task
 
 Chunk = tuple[slice | EllipsisType, list[Target]]
-
-
-def chunked_operands(workload: Task) -> list[Operand]:
-    first = workload.outputs[0].axes[:1]
-    return [o for o in (*workload.array_inputs, *workload.outputs) if o.axes[:1] == first]
-
-
-def arguments(workload: Task, arrays: Iterable[Array], scalars: Mapping[str, float]) -> list[Any]:
-    """All those of a call on `arrays`."""
-    each = iter(arrays)
-    return [scalars[o.name] if isinstance(o, Scalar) else next(each) for o in workload.inputs]
 
 
 @dataclass(frozen=True)
@@ -30,20 +20,21 @@ class Reference:
     workload: Task
     scalars: Mapping[str, float]
 
-    def chunks(self, inputs: list[Array]) -> Iterator[Chunk]:
+    def chunks(self, inputs: list[Array], *, careful: bool = False) -> Iterator[Chunk]:
         xp, workload = self.xp, self.workload
+        reference = workload.careful_reference if careful else workload.reference
 
         def widened(operand: Operand, array: Array) -> Array:
-            return array if operand.dtype else xp.astype(array, xp.float64)
+            return xp.astype(array, xp.float64) if workload.dtype_of(operand) in DTYPES else array
 
         def targets(arrays: Iterable[Array]) -> list[Target]:
-            expected = workload.reference(xp, *arguments(workload, arrays, self.scalars))
-            return [Target.of(xp, output, workload.dtype) for output in expected]
+            expected = reference(xp, *workload.arguments(arrays, self.scalars))
+            dtypes = map(workload.dtype_of, workload.results)
+            return [Target.of(xp, *pair) for pair in zip(expected, dtypes, strict=True)]
 
-        if not workload.outputs[0].axes:
+        if not (chunked := workload.chunked):
             yield ..., targets(inputs)
             return
-        chunked = chunked_operands(workload)
         elements = min(CHUNK_ELEMENTS, self.memory_bytes // 1024)
         step = max(1, elements // max(math.prod(workload.shape(o)[1:]) for o in chunked))
         whole = [
@@ -56,24 +47,29 @@ class Reference:
 
     def complaint(
         self,
+        inputs: list[Array],
         outputs: list[Array],
-        chunks: Callable[[], Iterable[Chunk]],
         library: Callable[[], list[Array]],
+        ready: Iterable[Chunk] = (),
     ) -> str | None:
-        """What is wrong with `outputs`. `library` gives the framework's own."""
-        workload, errors = self.workload, self._errors(outputs, chunks())
+        """What is wrong with `outputs`. `library` gives the framework's own.
+
+        `ready` are the chunks for these inputs, if they were kept.
+        """
+        workload, (errors,) = self.workload, self._errors([outputs], ready or self.chunks(inputs))
         if all(account.within() for account in errors):
             return None
-        # The library's own error can only widen the limits, so it is needed only now.
-        allowances = self._errors(library(), chunks())
+        # These two can only widen the limits, so they are needed only now.
+        errors, allowances = self._errors([outputs, library()], self.chunks(inputs, careful=True))
         for operand, account, allowance in zip(workload.results, errors, allowances, strict=True):
             if not account.within(allowance):
                 return f"`{operand.name}` {account.complaint(workload.shape(operand), allowance)}"
         return None
 
-    def _errors(self, outputs: list[Array], chunks: Iterable[Chunk]) -> list[Errors]:
-        accounts = [Errors() for _ in outputs]
+    def _errors(self, answers: list[list[Array]], chunks: Iterable[Chunk]) -> list[list[Errors]]:
+        found = [[Errors() for _ in outputs] for outputs in answers]
         for rows, targets in chunks:
-            for account, output, target in zip(accounts, outputs, targets, strict=True):
-                account.add(self.xp, output[rows], target, self.workload.dtype)
-        return accounts
+            for accounts, outputs in zip(found, answers, strict=True):
+                for account, output, target in zip(accounts, outputs, targets, strict=True):
+                    account.add(self.xp, output[rows], target)
+        return found

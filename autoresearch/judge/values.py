@@ -29,7 +29,13 @@ class SecretValues:
         return self.arrays.xp
 
     def array(
-        self, shape: tuple[int, ...], *, large: float = 1, small: float = 1, sink: float = 0
+        self,
+        shape: tuple[int, ...],
+        *,
+        large: float = 1,
+        small: float = 1,
+        sink: float = 0,
+        dtype: str | None = None,
     ) -> Array:
         def draw(count: int) -> Array:
             values = self._normal(count)
@@ -45,7 +51,7 @@ class SecretValues:
                     values[rare] = self.xp.sign(values[rare]) * _OUTLIER
             return values
 
-        return self._filled(shape, self.dtype, draw)
+        return self._filled(shape, dtype or self.dtype, draw)
 
     def integers(self, shape: tuple[int, ...], low: int, high: int, dtype: str = "int64") -> Array:
         def draw(count: int) -> Array:
@@ -61,6 +67,12 @@ class SecretValues:
         if self.distribution not in DISTRIBUTIONS[1:]:
             return usual
         return math.exp(secrets.SystemRandom().uniform(math.log(low), math.log(high)))
+
+    def stored(self, array: Array, dtype: str) -> Array:
+        shape = tuple(array.shape)
+        result = self.arrays.typed(self.arrays.raw(math.prod(shape) * BYTES[dtype]), shape, dtype)
+        result[...] = array
+        return result
 
     def _filled(self, shape: tuple[int, ...], dtype: str, draw: Callable[[int], Array]) -> Array:
         count = math.prod(shape)

@@ -1,6 +1,5 @@
 """What is known of a workload and its kernels, as the values that the templates get."""
 
-import inspect
 import random
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -43,7 +42,7 @@ class Evidence:
         framework = catalogue.baselines(self.backend, workload)[0]
         return {
             "task": workload,
-            "description": inspect.getdoc(inspect.getmodule(type(workload))) or "",
+            "description": workload.description,
             "changed_options": [
                 name for name in workload.changed_options if name not in workload.judge_options
             ],

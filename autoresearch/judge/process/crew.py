@@ -72,7 +72,7 @@ def lone_worker(service: Callable[[], object], backend: Backend) -> Iterator[Chi
     with tempfile.TemporaryDirectory(prefix="autoresearch-", ignore_cleanup_errors=True) as name:
         home = Path(name)
         environment = _private_environment(backend, home, home)
-        child = Child(Role(service, (home,)), environment, home, _most_memory(None))
+        child = Child(Role(service, (home,)), environment, home, most_memory(None))
         try:
             yield child
         finally:
@@ -84,7 +84,7 @@ def _private_environment(backend: Backend, home: Path, cache: Path) -> dict[str,
     return private | backend.environment(cache)
 
 
-def _most_memory(memory_gb: float | None) -> int:
+def most_memory(memory_gb: float | None) -> int:
     return int(memory_gb * 1e9 if memory_gb else psutil.virtual_memory().total / 2)
 
 
@@ -93,7 +93,7 @@ class Crew:
         self, backend: Backend, compilers: int, memory_gb: float | None, expected: Sequence[Task]
     ) -> None:
         self._backend = backend
-        self._most_memory = _most_memory(memory_gb)
+        self._most_memory = most_memory(memory_gb)
         self.scratch = Path(tempfile.mkdtemp(prefix="autoresearch-"))
         self._cache = self.scratch / "cache"
         self._cache.mkdir()
