@@ -8,7 +8,24 @@ from dataclasses import dataclass
 from typing import Any, Literal, Protocol
 
 from autoresearch.backend import Run
-from autoresearch.task import Array
+from autoresearch.dtypes import DTYPES, DType
+from autoresearch.task import Array, roundings_of_sum
+
+TIE = 1e-10
+"""A relative error that reorders equal values, and no others."""
+_SINGLE = DTYPES["float32"].epsilon
+_LONGEST_CHAIN = 1 << 16
+"""No kernel adds more than this one after another, however long the sum."""
+
+
+def summing_error(terms: int) -> float:
+    """Of a sum in float32 in any order, relative to each term and to the result."""
+    return _SINGLE * roundings_of_sum(min(terms, _LONGEST_CHAIN)) if terms > 1 else 0.0
+
+
+def result_error(kind: DType) -> float:
+    """Of one step: its rounding, and a device's fast division, root or exponential."""
+    return kind.epsilon / 2 + 2 * _SINGLE
 
 
 @dataclass(frozen=True)

@@ -66,7 +66,7 @@ class Request:
     number: int
     workload: str
     model: str
-    parent: str
+    parent: str | None
     repairs: int
     elapsed_s: float
     cost: Cost

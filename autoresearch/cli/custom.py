@@ -6,7 +6,7 @@ from typing import Any
 
 from autoresearch.backend import Backend
 from autoresearch.custom import opening
-from autoresearch.custom.definition import DEFINITION_FILE, Definition, identity_of
+from autoresearch.custom.definition import Definition, identity_of
 from autoresearch.custom.source import FRAMEWORKS, imported_packages
 from autoresearch.custom.tasks import CustomTask, task_class
 from autoresearch.errors import UsageError
@@ -27,14 +27,14 @@ def opened(
     """The class, and the values of its fields. `source` stands for the text of `task.path`."""
     if type(task["force"]) is not bool:
         raise UsageError(f"task.force={task['force']} must be true or false")
-    definition = _kept(Path(task[KEPT])) if KEPT in task else _new(task, backend, usual_dtype, source)
+    definition = opening.kept(Path(task[KEPT])) if KEPT in task else _new(task, backend, usual_dtype, source)
     given = {key: value for key, value in task.items() if key not in (*KEYS, KEPT)}
     return task_class(definition, backend), given | {"dtype": task["dtype"] or definition.dtype}
 
 
 def require_same(folder: Path, task: Mapping[str, Any]) -> None:
     """A file that has gone is no loss, since the run has its copy."""
-    kept, path = _kept(folder), Path(task["path"] or "")
+    kept, path = opening.kept(folder), Path(task["path"] or "")
     source = opening.read_task(path) if path.is_file() else kept.source
     if identity_of(source, task["function"] or kept.title) != kept.identity:
         raise UsageError(
@@ -51,12 +51,6 @@ def suits(path: Path, backend: Backend) -> bool:
     frameworks = imported_packages(source) & FRAMEWORKS or {"numpy"}
     own = backend.framework_module.partition(".")[0]
     return own in frameworks or f"def baseline_{backend.name}(" in source
-
-
-def _kept(folder: Path) -> Definition:
-    if (definition := opening.stored(folder)) is None:
-        raise UsageError(f"{folder} has lost its {DEFINITION_FILE}: restore it, or give a new run=")
-    return definition
 
 
 def _new(

@@ -4,8 +4,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from autoresearch import shipped
 from autoresearch.cli import config
 from autoresearch.cli.arguments import uninterpolated
+from autoresearch.custom import opening
+from autoresearch.custom.definition import NAME
+from autoresearch.custom.tasks import example
 from autoresearch.errors import UsageError
 from autoresearch.exporting import Say, Winner
 from autoresearch.kernel import Candidate
@@ -62,7 +66,7 @@ def winners(path: Path, say: Say) -> Iterator[Winner]:
     phases = proof.phases if (proof := stored_proof(path)) else []
     spoilers = {p.workload for phase in phases for p in phase.placements if p.fate is Fate.WRONG}
     for entry in summary.workloads or [read_json(path / _SUMMARY, _Workload)]:
-        if entry.task not in config.choices("task"):
+        if entry.task not in (*config.choices("task"), NAME):
             say(f"{path}: left out: {entry.task} is not one of the shipped tasks")
             continue
         workload, best = _workload(path, entry, summary.backend), entry.best
@@ -79,7 +83,10 @@ def winners(path: Path, say: Say) -> Iterator[Winner]:
 
 def _workload(path: Path, entry: _Workload, backend: str) -> Task:
     settings: dict[str, Option] = {**entry.sizes, **entry.options, "dtype": entry.dtype}
-    usual = config.default_task(entry.task, backend)
+    if entry.task == NAME:
+        usual: Task = example(opening.kept(path), shipped.backend(backend))
+    else:
+        usual = config.default_task(entry.task, backend)
     # Not through the configuration, in which a stranger's folder could name code to import.
     for key in settings.keys() - {*usual.sizes, *usual.options, "dtype"}:
         raise UsageError(f"{path / _SUMMARY}: {entry.task} has no setting {key!r}")

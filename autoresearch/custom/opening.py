@@ -97,6 +97,12 @@ def stored(folder: Path) -> Definition | None:
     return definition
 
 
+def kept(folder: Path) -> Definition:
+    if (definition := stored(folder)) is None:
+        raise UsageError(f"{folder} has lost its {DEFINITION_FILE}: restore it, or give a new run=")
+    return definition
+
+
 def read_task(path: Path) -> str:
     if not path.is_file():
         raise UsageError(f"task.path={path} is not a file: name a Python file")

@@ -47,7 +47,8 @@ class Step:
     """What one request asks for."""
 
     workload: str
-    parent: Member
+    parent: Member | None
+    """None while the run has no kernel at all."""
     move: Move = "refine"
     other: Member | None = None
     """Another design, to combine with."""

@@ -38,7 +38,8 @@ class Replay(Author):
         request = self._waiting.popleft()
         by_label = {study.standing.workload.label: study for study in session.studies}
         study = by_label.get(request.workload, session.studies[0])  # The sizes may differ now.
-        reply, parent = original.requests.reply(request), original.source(request.parent)
+        reply = original.requests.reply(request)
+        parent = original.source(request.parent) if request.parent else ""
         free = dataclasses.replace(request, cost=Cost(), elapsed_s=session.meter.elapsed_s)
         session.folder.keep_source(parent)
         session.folder.requests.write(free, prompt=original.requests.prompt(request), reply=reply)

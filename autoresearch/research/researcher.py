@@ -147,7 +147,7 @@ class Researcher(Author):
             number=self._number,
             workload=step.workload,
             model=model.name,
-            parent=step.parent.source_hash,
+            parent=step.parent and step.parent.source_hash,
             repairs=step.repairs,
             elapsed_s=session.meter.elapsed_s,
             cost=model.cost(prompt.tokens, reply_tokens),
@@ -162,7 +162,7 @@ class Researcher(Author):
         while with_repairs and self._repairs:
             yield self._repairs.popleft()
         steps = [step for _, step, _ in self._in_flight.values()]
-        asked = collections.Counter(step.parent.source_hash for step in steps)
+        asked = collections.Counter(step.parent.source_hash for step in steps if step.parent)
         waiting = collections.Counter(step.workload for step in steps)
         weights = self._session.weights
         label, study = min(
@@ -170,6 +170,8 @@ class Researcher(Author):
             key=lambda s: (1 + len(s[1].population.rewrites) + waiting[s[0]]) / weights[s[1]],
         )
         parents = study.population.parents(self._chance, asked)
+        if not parents:
+            yield Step(label, None)
         for parent in parents:
             others = [other for other in parents if other is not parent and other.works]
             moves = {move: odds for move, odds in _MOVES.items() if others or move != "combine"}
@@ -222,13 +224,14 @@ class Researcher(Author):
 
     def _adopt(self, request: Request, reply: str) -> Rewrite:
         study = self._studies.get(request.workload, self._session.studies[0])
-        return adopt_reply(study, request, reply, self._folder.source(request.parent))
+        parent = self._folder.source(request.parent) if request.parent else ""
+        return adopt_reply(study, request, reply, parent)
 
     def _repair_if_failed(self, study: Study, rewrite: Rewrite) -> None:
         """From the failed source; or if the reply gave none, from its parent again."""
         member = study.population.members.get(rewrite.source_hash or rewrite.parent or "")
-        failed = member and (rewrite.flaw or member.failure)
-        if member and failed and rewrite.request and rewrite.repairs < self._settings.repairs:
+        failed = rewrite.flaw or (member and member.failure)
+        if failed and rewrite.request and rewrite.repairs < self._settings.repairs:
             self._repairs.append(Step(rewrite.workload, member, previous=rewrite))
 
     def _recover(self, line: Line, failure: NoAnswer, size: int) -> None:

@@ -202,8 +202,9 @@ class Session:
             return study.is_open
         plan, population = self.plan, study.population
         excuses = study.prepare(plan.search, plan.seed, rewriting=self.rewriting)
-        # Only a submission, which brings its own kernel, may start from nothing.
-        if len(excuses) == len(population.starts) and plan.start != () and not population.rewrites:
+        # A submission brings its own kernel, and a model can write the first.
+        brought = plan.start == () or (self.rewriting and not (plan.whole or population.starts))
+        if len(excuses) == len(population.starts) and not brought and not population.rewrites:
             study.unserved = self._lack(study.standing.workload, excuses)
             return False
         for excuse in () if plan.whole else excuses:

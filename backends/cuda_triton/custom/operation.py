@@ -16,19 +16,12 @@ from torch.utils import _pytree as pytree
 from autoresearch.backend import Run
 from autoresearch.dtypes import DTYPES, DType
 from autoresearch.errors import UsageError
-from autoresearch.operations import Blank, Jitter, Trace
-from autoresearch.task import roundings_of_sum
+from autoresearch.operations import TIE, Blank, Jitter, Trace, result_error, summing_error
 
 from . import steps
 from .tape import Step, Tape, faking, recording, tensors
 
-_SINGLE = DTYPES["float32"].epsilon
-_APPROXIMATE = 2 * _SINGLE
-"""A card's fast division, root and exponential are off by about this much."""
 _TF32 = 2.0**-10
-_TIE = 1e-10
-_LONGEST_CHAIN = 1 << 16
-"""No kernel adds more than this one after another, however long the sum."""
 
 
 @dataclass(frozen=True)
@@ -124,8 +117,7 @@ class _Player:
             raise UsageError("it reinterprets a tensor's bits, which float64 cannot follow")
         if self.jitter is None:
             return operation(*args, **kwargs)
-        count = min(steps.terms(step), _LONGEST_CHAIN)
-        summing = _SINGLE * roundings_of_sum(count) if count > 1 else 0.0
+        summing = summing_error(steps.terms(step))
         if before := summing + self._operand_error(step):
             written = args[0] if step.operation._schema.is_mutable else None
             args = pytree.tree_map_only(
@@ -140,7 +132,7 @@ class _Player:
 
     def _operand_error(self, step: Step) -> float:
         if steps.is_choice(step):
-            return _TIE
+            return TIE
         if _is_tf32(step):
             return _TF32
         # Attention widens to float32 here, but tensor cores take its weights in half precision.
@@ -156,7 +148,7 @@ class _Player:
         """In place, since later steps may see it through a view."""
         assert self.jitter is not None
         real = torch.view_as_real(array) if array.is_complex() else array
-        moved = self.jitter(real, kind.epsilon / 2 + _APPROXIMATE + summing, kind.negligible / 2)
+        moved = self.jitter(real, result_error(kind) + summing, kind.negligible / 2)
         real.copy_(torch.where(real.abs() > kind.largest, real * torch.inf, moved))
 
     def _widened(self, value: Any, recorded: Any) -> Any:
