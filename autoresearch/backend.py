@@ -14,12 +14,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Protocol, TypeAlias, runtime_checkable
 
 from autoresearch.errors import UsageError
-from autoresearch.task import Array, Scalar, Task
+from autoresearch.task import Array, Task
 from autoresearch.trial import Resources, Status
 
 if TYPE_CHECKING:
     from autoresearch.exporting import Format
     from autoresearch.model.adapter import Models
+    from autoresearch.operations import Operations
 
 Run: TypeAlias = Callable[..., object]
 """A kernel's `run` with its parameters and options bound."""
@@ -29,10 +30,8 @@ Inputs: TypeAlias = Sequence[Array | float]
 
 def blank_inputs(workload: Task, make: Callable[[tuple[int, ...], str], Array]) -> Inputs:
     """Inputs for a call that only compiles, with arrays from `make(shape, dtype)`."""
-    return [
-        1.0 if isinstance(o, Scalar) else make(workload.shape(o), workload.dtype_of(o))
-        for o in workload.inputs
-    ]
+    arrays = (make(workload.shape(o), workload.dtype_of(o)) for o in workload.array_inputs)
+    return workload.arguments(arrays, {each.name: 1.0 for each in workload.inputs})
 
 
 @dataclass(frozen=True)
@@ -76,8 +75,8 @@ class Ceilings:
     def headroom(self, workload: Task) -> float:
         """How many times faster than that floor the arithmetic that the task admits could be."""
         rate = self.flops_per_s * (workload.tolerance.headroom if workload.tolerance else 1)
-        fastest = Ceilings(self.bytes_per_s, rate)
-        return self.floor_seconds(workload) / fastest.floor_seconds(workload)
+        flops, moved = workload.unavoidable
+        return self.floor_seconds(workload) / max(moved / self.bytes_per_s, flops / rate)
 
 
 @dataclass(frozen=True)
@@ -234,6 +233,12 @@ class Backend(ABC):
     """Modules that kernels may import, with their submodules."""
     framework_alias: ClassVar[str]
     """What the baselines call their framework's module, which names the dtypes."""
+    framework_module: ClassVar[str]
+    """Its real name. A custom task that imports it is for this backend."""
+    compiled_baseline: ClassVar[tuple[str, str] | None] = None
+    """For a custom task: the name of the framework's compiler, and its call on a function `{}`."""
+    without_device: ClassVar[Mapping[str, str]] = {}
+    """Variables that keep a process off the device."""
     refused_names: ClassVar[tuple[str, ...]] = ()
     """Dotted names inside those that kernels may not use."""
     asynchronous: ClassVar[bool] = True
@@ -250,6 +255,11 @@ class Backend(ABC):
     @property
     def folder(self) -> Path:
         return Path(str(sys.modules[type(self).__module__].__file__)).parent
+
+    @property
+    def framework_import(self) -> str:
+        module, alias = self.framework_module, self.framework_alias
+        return f"import {module}" if module == alias else f"import {module} as {alias}"
 
     @property
     def runs_models(self) -> bool:
@@ -322,6 +332,10 @@ class Backend(ABC):
     def models(self) -> "Models":
         """For whole models. Like `runtime`, it may import the framework."""
         raise UsageError(f"{self.name} cannot run whole models: give another backend=")
+
+    def operations(self) -> "Operations | None":
+        """For custom tasks in plain code, if it takes them. It may import the framework."""
+        return None
 
     def starter(self, device: Device) -> Starter:
         """Called in a process that does nothing else, and only if there is a `generator`."""

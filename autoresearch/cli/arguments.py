@@ -21,7 +21,9 @@ _LITERAL = {
     "doctor": (),
     "list": ("kernel",),
 }
-_STORED_PATHS = ("llm.templates", "backend.ggml")
+_STORED_PATHS = ("llm.templates", "backend.ggml", "task.path")
+_FROM_A_FILE = ("custom",)
+"""Tasks whose keys depend on the user's file, so that Hydra cannot know them."""
 _FOR_AGENTS = ("brief", "submit")
 _SWITCHES = ("-m", "--multirun", "--resolve")
 _VALUED = ("--cfg", "-c", "--config-dir", "-cd", "--package", "-p")
@@ -102,6 +104,12 @@ def to_override(key: str, value: str) -> str:
     return f"{free_form}{key}={value}"
 
 
+def with_custom_keys(overrides: list[str]) -> list[str]:
+    if not any(f"task={name}" in overrides for name in _FROM_A_FILE):
+        return overrides
+    return ["++" * each.startswith("task.") + each for each in overrides]
+
+
 def parse(words: list[str]) -> Arguments:
     parsed = Arguments(words=list(words))
     remaining = iter(words)
@@ -159,4 +167,5 @@ def parse(words: list[str]) -> Arguments:
     for key in () if parsed.sweep else map(key_of, parsed.overrides):
         if re.match(r"hydra[./](launcher|sweeper)", key):
             raise UsageError(f"{key} belongs to a sweep: add -m")
+    parsed.overrides = with_custom_keys(parsed.overrides)
     return parsed

@@ -10,11 +10,10 @@ import yaml
 
 from autoresearch.cli import config, custom, shapes
 from autoresearch.cli.arguments import Arguments, key_of, to_override, with_custom_keys
-from autoresearch.custom.definition import SOURCE_FILE
 from autoresearch.errors import UsageError
 from autoresearch.model.scenario import Scenario
 from autoresearch.settings import OF_A_MODEL, OF_A_SERVER
-from autoresearch.store.folder import CONFIG, holds_run
+from autoresearch.store.folder import CONFIG, TASK_SOURCE, holds_run
 
 CHANGEABLE = ("budget", "llm", "search")
 _CHOSEN = ("task", "backend")
@@ -67,7 +66,7 @@ def with_stored_choices(folder: Path | None, arguments: Arguments) -> list[str]:
     elif not arguments.has("task"):
         where = f"{folder} holds no run to go on with, so " if folder else ""
         raise UsageError(f"{where}name a task: task={'|'.join(config.choices('task'))}|custom")
-    return config.with_backend(overrides)
+    return config.with_backend(with_custom_keys(overrides))
 
 
 def of_replay(original: Path, arguments: Arguments) -> list[str]:
@@ -82,7 +81,7 @@ def of_replay(original: Path, arguments: Arguments) -> list[str]:
     chosen = [f"{group}={stored[group]['name']}" for group in _CHOSEN if not arguments.has(group)]
     keys = {f"task.{key}": value for key, value in stored["task"].items() if key != "name"}
     if "task.path" in keys:
-        keys["task.path"] = str(original / SOURCE_FILE)
+        keys["task.path"] = str(original / TASK_SOURCE)
     left = {key: value for key, value in keys.items() if not arguments.has(key)}
     given = [to_override(key, shapes.as_override(value)) for key, value in left.items()]
     return with_custom_keys(chosen + given)

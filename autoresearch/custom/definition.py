@@ -9,7 +9,6 @@ FORMAT = 1
 NAME = "custom"
 EAGER = "eager"
 """The name of the baseline that is the user's own code."""
-SOURCE_FILE, DEFINITION_FILE = "custom-task.py", "custom-task.json"
 
 
 @dataclass(frozen=True)

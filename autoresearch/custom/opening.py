@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Self
 
 from autoresearch.backend import Backend
-from autoresearch.custom.definition import DEFINITION_FILE, FORMAT, Definition
+from autoresearch.custom.definition import FORMAT, Definition
 from autoresearch.custom.survey import Survey
 from autoresearch.dtypes import canonical_dtype
 from autoresearch.errors import Rejection, UsageError
@@ -17,6 +17,7 @@ from autoresearch.judge.process.crew import most_memory
 from autoresearch.judge.process.serve import Role
 from autoresearch.kernel import read_source
 from autoresearch.store.files import read_json
+from autoresearch.store.folder import TASK_DEFINITION
 
 _SURVEY_S = 900.0
 
@@ -87,7 +88,7 @@ def define(
 
 def stored(folder: Path) -> Definition | None:
     """That of a run, if its task is a custom one. This runs none of its code."""
-    if not (path := folder / DEFINITION_FILE).is_file():
+    if not (path := folder / TASK_DEFINITION).is_file():
         return None
     if read_json(path, _Version).format > FORMAT:
         raise UsageError(f"{folder} is from a newer autoresearch: upgrade to open it")
@@ -99,7 +100,7 @@ def stored(folder: Path) -> Definition | None:
 
 def kept(folder: Path) -> Definition:
     if (definition := stored(folder)) is None:
-        raise UsageError(f"{folder} has lost its {DEFINITION_FILE}: restore it, or give a new run=")
+        raise UsageError(f"{folder} has lost its {TASK_DEFINITION}: restore it, or give a new run=")
     return definition
 
 

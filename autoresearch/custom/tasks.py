@@ -14,19 +14,13 @@ import msgspec
 
 from autoresearch.backend import Arrays, Backend, Run
 from autoresearch.custom import drawing, tolerance
-from autoresearch.custom.definition import (
-    DEFINITION_FILE,
-    EAGER,
-    NAME,
-    SOURCE_FILE,
-    Definition,
-    Plain,
-)
+from autoresearch.custom.definition import EAGER, NAME, Definition, Plain
 from autoresearch.custom.source import executed, needed_for
 from autoresearch.dtypes import DTYPES
 from autoresearch.kernel import Kernel
 from autoresearch.loader import Loaded
 from autoresearch.operations import Blank, Jitter, Operation
+from autoresearch.store.folder import TASK_DEFINITION, TASK_SOURCE
 from autoresearch.task import (
     Array,
     Constant,
@@ -74,7 +68,7 @@ class CustomTask(Task, ABC):
     @property
     def files(self) -> dict[str, bytes]:
         stored = msgspec.json.format(msgspec.json.encode(self.definition))
-        return {SOURCE_FILE: self.definition.source.encode(), DEFINITION_FILE: stored}
+        return {TASK_SOURCE: self.definition.source.encode(), TASK_DEFINITION: stored}
 
     @property
     def warnings(self) -> list[str]:

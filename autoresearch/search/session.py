@@ -181,13 +181,14 @@ class Session:
         self._deliveries = deliveries([s.standing for s in self.studies], apart=plan.whole)
         named = [(task, kernel) for task, group in self._starts.items() for kernel in group]
         recalled = [pair for own in recalls.values() for pair in own]
-        self.folder.begin(lab.device.name, named, plan.config, recalled)
+        self.folder.begin(lab.device.name, named, plan.config, recalled, plan.workloads[0].files)
         if plan.subject:
             self.folder.keep_inventory(plan.subject.inventory)
         self.conditions = self.folder.conditions or Conditions(lab.device)
         self.conditions.device = lab.device
         self.folder.keep_conditions(self.conditions)
-        for warning in [*lab.warnings, *(plan.subject.warnings if plan.subject else [])]:
+        of_subject = plan.subject.warnings if plan.subject else []
+        for warning in [*lab.warnings, *plan.workloads[0].warnings, *of_subject]:
             self.warn(warning)
         for reason in self._refused.values():
             self.warn(f"left out: {reason}")

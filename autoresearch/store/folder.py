@@ -5,7 +5,7 @@ import errno
 import fcntl
 import os
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -30,6 +30,7 @@ CONFIG = "config.yaml"
 SWEEP = "multirun.yaml"
 """Hydra writes this into a sweep's folder."""
 TRACE, MODEL_LOG = "model-trace.json", "model-errors.log"
+TASK_SOURCE, TASK_DEFINITION = "custom-task.py", "custom-task.json"
 _IDENTITY = "run.json"
 _CONDITIONS = "conditions.json"
 _INVENTORY = "inventory.json"
@@ -39,7 +40,7 @@ _LOCK = ".lock"
 _NOT_OURS_TO_REPLACE = (
     *(CONFIG, "trials.jsonl", "verdicts.jsonl", "best.py", "summary.json"),
     *("report.html", "progress.png", "results.tsv", "rewrites.jsonl", "requests"),
-    *(_CONDITIONS, _INVENTORY, _SURVEY, _PROOF, SWEEP),
+    *(_CONDITIONS, _INVENTORY, _SURVEY, _PROOF, SWEEP, TASK_SOURCE, TASK_DEFINITION),
 )
 
 
@@ -156,13 +157,18 @@ class RunFolder:
         kernels: Sequence[tuple[str, Kernel]],
         config: str,
         recalled: Sequence[tuple[Recalled, Kernel]] = (),
+        files: Mapping[str, bytes] | None = None,
     ) -> None:
+        """`files` are the task's own. A run that has its configuration has those too."""
         if self._identity is None:
             for _, kernel in (*kernels, *recalled):
                 self.keep_source(kernel.source)
             starts = [_Start(task, kernel.name, kernel.hash) for task, kernel in kernels]
             self._identity = _Identity(FORMAT, device, starts, [each for each, _ in recalled])
             self.write(_IDENTITY, msgspec.json.format(msgspec.json.encode(self._identity)))
+        for name, content in (files or {}).items():
+            if not (self.path / name).is_file():
+                self.write(name, content)
         self.write(CONFIG, config.encode())
 
     def write(self, name: str, content: bytes) -> None:

@@ -27,6 +27,7 @@ class CpuC(Backend):
     priority = 0
     allowed_imports = ("numpy", "autoresearch.backends.cpu_c.c_function")
     framework_alias = "np"
+    framework_module = "numpy"
     asynchronous = False
     copies = ("x.copy()",)
 

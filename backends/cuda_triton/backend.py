@@ -6,6 +6,7 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
+from types import MappingProxyType
 
 from autoresearch.backend import (
     Arrays,
@@ -20,6 +21,7 @@ from autoresearch.backend import (
 from autoresearch.errors import UsageError, unknown
 from autoresearch.exporting import Format
 from autoresearch.model.adapter import Models
+from autoresearch.operations import Operations
 from autoresearch.task import Task
 
 from . import cards, driver, nsight, occupancy
@@ -50,7 +52,9 @@ _EXTENSION_S = 600.0
 class CudaTriton(Backend):
     name = "cuda_triton"
     priority = 2
-    framework_alias = "torch"
+    framework_alias = framework_module = "torch"
+    compiled_baseline = ("torch.compile", "torch.compile({}, dynamic=False)")
+    without_device = MappingProxyType({"CUDA_VISIBLE_DEVICES": "", "HIP_VISIBLE_DEVICES": ""})
     mixes_library = True
     copies = ("x.clone()", "-x")  # The driver's copy is not always as fast as a kernel's.
     allowed_imports = ("torch", "triton", "autoresearch.backends.cuda_triton.cuda_kernel")
@@ -152,7 +156,7 @@ class CudaTriton(Backend):
         return TorchArrays("cuda" if self._has_card() else "cpu")
 
     def compiler(self) -> Compiler:
-        os.environ.update(CUDA_VISIBLE_DEVICES="", HIP_VISIBLE_DEVICES="")
+        os.environ.update(self.without_device)
         self._has_card()
         from .compiler import CardCompiler
 
@@ -174,6 +178,12 @@ class CudaTriton(Backend):
         from .model.models import TorchModels
 
         return TorchModels(self.runtime)
+
+    def operations(self) -> Operations:
+        self._has_card()
+        from .custom.reading import TorchOperations
+
+        return TorchOperations()
 
     def profiler(self) -> Profiler | None:
         program = nsight.find()

@@ -44,6 +44,8 @@ class MetalMlx(Backend):
     priority = 1
     allowed_imports = ("mlx.core",)
     framework_alias = "mx"
+    framework_module = "mlx.core"
+    compiled_baseline = ("mx.compile", "mx.compile({})")
     sample_seconds = 0.01  # One `mx.eval` costs about 0.25 ms.
 
     @property
