@@ -34,8 +34,7 @@ def as_judged(source: str, backend: Backend) -> str:
     for line, inlined in backend.helpers.items():
         source = source.replace(inlined, line + "\n" * inlined.count("\n"))
     original = re.compile("^{}.*?^{}".format(*map(re.escape, ORIGINAL)), re.MULTILINE | re.DOTALL)
-    source = original.sub(lambda found: "    pass" + "\n" * found[0].count("\n"), source)
-    return source
+    return original.sub(lambda found: "    pass" + "\n" * found[0].count("\n"), source)
 
 
 def load_kernel(path: Path, backend: Backend) -> Kernel:

@@ -27,7 +27,9 @@ def opened(
     """The class, and the values of its fields. `source` stands for the text of `task.path`."""
     if type(task["force"]) is not bool:
         raise UsageError(f"task.force={task['force']} must be true or false")
-    definition = opening.kept(Path(task[KEPT])) if KEPT in task else _new(task, backend, usual_dtype, source)
+    definition = (
+        opening.kept(Path(task[KEPT])) if KEPT in task else _new(task, backend, usual_dtype, source)
+    )
     given = {key: value for key, value in task.items() if key not in (*KEYS, KEPT)}
     return task_class(definition, backend), given | {"dtype": task["dtype"] or definition.dtype}
 

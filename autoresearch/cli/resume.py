@@ -31,7 +31,9 @@ def to_store(values: dict[str, Any], settings: config.Settings) -> str:
         fields = dataclasses.asdict(getattr(settings, group))
         stored[group] = {"name": values[group]["name"]} | fields
     if custom.is_custom(task := values.get("task", {})):
-        chosen = {k: v for k, v in task.items() if k not in ("_target_", shapes.SHAPES, custom.KEPT)}
+        chosen = {
+            k: v for k, v in task.items() if k not in ("_target_", shapes.SHAPES, custom.KEPT)
+        }
         stored["task"] = chosen | stored["task"]
     if shapes.is_list(values.get("task", {})):
         listed = (*settings.task.size_names, shapes.SHAPES)

@@ -1,4 +1,4 @@
-"""What values each input may take: read from its example, then widened while results are numbers."""
+"""The values of each input: read from its example, then widened while results are numbers."""
 
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence

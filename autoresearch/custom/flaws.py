@@ -10,8 +10,8 @@ from autoresearch.custom.tasks import CustomTask
 from autoresearch.dtypes import DTYPES
 from autoresearch.judge.comparator import Errors, Target
 from autoresearch.judge.values import DISTRIBUTIONS, NORMAL, SecretValues
-from autoresearch.loader import Loaded, with_mutable_inputs
 from autoresearch.kernel import Candidate, Kernel
+from autoresearch.loader import Loaded, with_mutable_inputs
 from autoresearch.task import Array, Operand
 
 _MOST_UNDEFINED = 0.5
@@ -84,7 +84,9 @@ class Trial:
                 "rounding, for inputs like the examples: scale them, or use a wider task.dtype",
             )
             return
-        for operand, errors in zip(self.workload.results, self._errors(first, targets), strict=True):
+        for operand, errors in zip(
+            self.workload.results, self._errors(first, targets), strict=True
+        ):
             if not errors.within(errors):
                 complaint = errors.complaint(self.workload.shape(operand), errors)
                 yield Flaw(

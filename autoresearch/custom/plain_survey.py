@@ -114,7 +114,9 @@ class PlainSurvey:
 
     def _keeps_shapes(self, at: int, operation: Operation, trace: Trace) -> bool:
         try:
-            other = operation.trace([*self._forms[:at], self._values[at] / 2, *self._forms[at + 1 :]])
+            other = operation.trace(
+                [*self._forms[:at], self._values[at] / 2, *self._forms[at + 1 :]]
+            )
         except Exception:
             return False
         return other.outputs == trace.outputs

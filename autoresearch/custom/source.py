@@ -81,7 +81,9 @@ def _changed(statement: ast.stmt) -> set[str]:
     match statement:
         case ast.Assign(targets=targets):
             return {name for target in targets for name in _root(target)}
-        case ast.AugAssign(target=target) | ast.Expr(value=ast.Call(func=ast.Attribute() as target)):
+        case (
+            ast.AugAssign(target=target) | ast.Expr(value=ast.Call(func=ast.Attribute() as target))
+        ):
             return _root(target)
         case ast.If() | ast.For() | ast.While() | ast.With() | ast.Try():
             inner = (node for node in ast.iter_child_nodes(statement) if isinstance(node, ast.stmt))

@@ -11,7 +11,13 @@ from autoresearch.custom import user_file
 from autoresearch.custom.definition import FORMAT, Definition
 from autoresearch.custom.flaws import Trial
 from autoresearch.custom.plain_survey import PlainSurvey
-from autoresearch.custom.source import FRAMEWORKS, executed, imported_packages, module_name, needed_for
+from autoresearch.custom.source import (
+    FRAMEWORKS,
+    executed,
+    imported_packages,
+    module_name,
+    needed_for,
+)
 from autoresearch.custom.tasks import example
 from autoresearch.dtypes import DTYPES
 from autoresearch.errors import Rejection, UsageError

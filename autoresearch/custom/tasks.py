@@ -242,7 +242,9 @@ def _loaded(backend: Backend, source: str) -> tuple[Arrays, Operation]:
 @functools.lru_cache(256)
 def _inputs(plain: Plain, dtype: str) -> tuple[Operand | Scalar | Constant, ...]:
     return tuple(
-        Operand(one.name, one.axes, _marked(one.dtype, dtype), rolls=one.domain.order != "ascending")
+        Operand(
+            one.name, one.axes, _marked(one.dtype, dtype), rolls=one.domain.order != "ascending"
+        )
         if one.axes is not None
         else Scalar(one.name)
         if one.literal is None

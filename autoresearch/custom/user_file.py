@@ -110,7 +110,9 @@ def baselines(source: str, tail: str, backend: Backend) -> tuple[str, ...]:
     return tuple(files)
 
 
-def written_baselines(source: str, namespace: Mapping[str, Any], backend: Backend) -> tuple[str, ...]:
+def written_baselines(
+    source: str, namespace: Mapping[str, Any], backend: Backend
+) -> tuple[str, ...]:
     names = (f"{_BASELINE}_{backend.name}", _BASELINE)
     if (name := next((each for each in names if callable(namespace.get(each))), None)) is None:
         raise UsageError(
@@ -123,7 +125,9 @@ def written_baselines(source: str, namespace: Mapping[str, Any], backend: Backen
     call = f"{name}({', '.join(f'{p.name}={p.name}' for p in given)})"
     eager, *compiled = baselines(source, wrapper("", heads, call), backend)
     tail = f"\n\n\ndef run({', '.join(heads)}):\n    return _compiled{call.removeprefix(name)}\n"
-    return eager, *("\n_compiled = ".join(c.rsplit("\nrun = ", 1)).rstrip() + tail for c in compiled)
+    return eager, *(
+        "\n_compiled = ".join(c.rsplit("\nrun = ", 1)).rstrip() + tail for c in compiled
+    )
 
 
 def _parameters(function: Callable[..., object], *, unbound: bool) -> list[str]:

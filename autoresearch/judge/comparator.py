@@ -114,7 +114,8 @@ class Errors:
     @property
     def biased(self) -> bool:
         """Beyond what the luck of a few elements explains."""
-        return abs(self.leaning) > _MOST_BIAS * self.signal + self.leeway + 5 * math.sqrt(self.signal)
+        luck = 5 * math.sqrt(self.signal)
+        return abs(self.leaning) > _MOST_BIAS * self.signal + self.leeway + luck
 
     def within(self, library: "Errors | None" = None) -> bool:
         worst, overall = self._limits(library)

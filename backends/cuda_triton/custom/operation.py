@@ -179,7 +179,13 @@ def _is_tf32(step: Step) -> bool:
 
 
 def _wide(dtype: torch.dtype) -> torch.dtype:
-    return torch.complex128 if dtype.is_complex else torch.float64 if dtype.is_floating_point else dtype
+    return (
+        torch.complex128
+        if dtype.is_complex
+        else torch.float64
+        if dtype.is_floating_point
+        else dtype
+    )
 
 
 def _kind(dtype: torch.dtype) -> DType | None:

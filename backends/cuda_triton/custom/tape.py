@@ -92,7 +92,7 @@ def faking() -> FakeTensorMode:
 
 @contextlib.contextmanager
 def recording(fake: FakeTensorMode) -> Iterator[Tape]:
-    """Always as on the host, and without fused kernels: the steps then exist in float64 anywhere."""
+    """As on the host, and without fused kernels: the steps then exist in float64 anywhere."""
     tape, fused = Tape(), torch.backends.mkldnn.enabled
     torch.backends.mkldnn.enabled = False  # type: ignore[assignment]
     try:
