@@ -1,4 +1,4 @@
-"""The tasks and backends that come with the package, by name. A stored name can import no other."""
+"""The shipped tasks and the installed backends, by name. A stored name can import no other."""
 
 import pkgutil
 from collections.abc import Mapping
@@ -9,6 +9,7 @@ import msgspec
 import yaml
 
 import autoresearch
+from autoresearch import plugins
 from autoresearch.backend import Backend
 from autoresearch.errors import UsageError, unknown
 from autoresearch.task import Option, Task
@@ -42,13 +43,18 @@ def backend(name: str) -> Backend:
 
 
 def names(group: str) -> list[str]:
-    """A task that comes from the user's file is none of them."""
-    paths = (CONF / group).glob("*.yaml")
-    return sorted(path.stem for path in paths if _CUSTOM not in path.read_text(encoding="utf-8"))
+    return list(files(group))
+
+
+def files(group: str) -> dict[str, Path]:
+    """The YAML of each, ours first. A task that comes from the user's file is none of them."""
+    paths = sorted((CONF / group).glob("*.yaml"), key=lambda path: path.stem)
+    own = {path.stem: path for path in paths if _CUSTOM not in path.read_text(encoding="utf-8")}
+    return own | plugins.backend_files() | own if group == "backend" else own
 
 
 def _class(group: str, name: str) -> Any:
     if name not in names(group):
         raise unknown(group, name, names(group))
-    option = yaml.safe_load((CONF / group / f"{name}.yaml").read_bytes())
+    option = yaml.safe_load(files(group)[name].read_bytes())
     return pkgutil.resolve_name(option["_target_"])

@@ -3,6 +3,9 @@
 import contextlib
 import io
 import json
+import os
+import subprocess
+import sys
 from dataclasses import dataclass
 
 import pytest
@@ -68,3 +71,25 @@ def export(*words):
     ):
         patch.setattr("signal.signal", lambda *_: None)
         return main(["export", *words]), output.getvalue()
+
+
+def installed(project, site):
+    pip = "-m pip install -q --no-deps --no-index --no-build-isolation --no-compile".split()
+    subprocess.run([sys.executable, *pip, "--target", site, project], check=True)
+    return site
+
+
+def without_us(site, *words, **variables):
+    """Python with `site` first on its path, where importing autoresearch fails."""
+    site.mkdir(exist_ok=True)
+    (site / "autoresearch.py").write_text("raise ImportError('an export may not need this')")
+    variables |= {
+        "PYTHONPATH": os.pathsep.join([str(site), *filter(None, [os.environ.get("PYTHONPATH")])])
+    }
+    return subprocess.run(
+        [sys.executable, *map(str, words)],
+        cwd=site,
+        env=os.environ | variables,
+        capture_output=True,
+        text=True,
+    )

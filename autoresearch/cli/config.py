@@ -1,12 +1,13 @@
 """From Hydra's configuration to the engine's typed objects."""
 
+import contextlib
 import dataclasses
 import functools
+import importlib
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
-import hydra.utils
 import omegaconf
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from omegaconf import DictConfig, OmegaConf
@@ -76,7 +77,7 @@ def build(values: Mapping[str, Any]) -> Settings:
         raise unknown("key", key, known)
     if type(values["seed"]) is not int:
         raise UsageError(f"seed={values['seed']} must be a whole number")
-    backend = targeted("backend", values["backend"])
+    backend = _backend(values["backend"])
     return Settings(
         workloads=() if whole else _workloads(values["task"], backend, values["backend"]),
         backend=backend,
@@ -111,10 +112,14 @@ def _workloads(
 
 
 def _target(group: str, values: Mapping[str, Any]) -> Any:
+    module, _, name = (target := str(values.get("_target_"))).rpartition(".")
     try:
-        return hydra.utils.get_class(values["_target_"])
-    except (KeyError, ImportError, ValueError) as error:
-        raise UsageError(f"the {group}'s _target_ must name a class: {error}") from None
+        found = getattr(importlib.import_module(module), name)
+    except Exception as error:  # It may be the user's own, and fail in any way.
+        raise UsageError(f"the {group}'s _target_, {target}, does not load: {error!r}") from None
+    if not isinstance(found, type):
+        raise UsageError(f"the {group}'s _target_ must name a class, and {target} is none")
+    return found
 
 
 def typed(group: str, values: Any, schema: type[T]) -> T:
@@ -142,13 +147,39 @@ def _structured(group: str, given: Mapping[str, Any], schema: type[T]) -> T:
 
 @functools.cache
 def choices(group: str) -> dict[str, DictConfig]:
-    """The shipped options of a configuration group, unresolved."""
-    loaded = {name: OmegaConf.load(CONF / group / f"{name}.yaml") for name in shipped.names(group)}
+    """The installed options of a configuration group, unresolved."""
+    loaded = {name: OmegaConf.load(path) for name, path in shipped.files(group).items()}
     return {name: option for name, option in loaded.items() if isinstance(option, DictConfig)}
 
 
 def backends() -> dict[str, Backend]:
-    return {name: targeted("backend", resolved(o)) for name, o in choices("backend").items()}
+    """One from outside that does not load is left out, so that it cannot stop the others."""
+    found = {}
+    for name in choices("backend"):
+        with contextlib.suppress(UsageError):
+            found[name] = backend_named(name)
+    return found
+
+
+def backend_named(name: str) -> Backend:
+    return _backend(resolved(choices("backend")[name]), name)
+
+
+def _backend(values: Mapping[str, Any], name: str | None = None) -> Backend:
+    kind = _target("backend", values)
+    if not issubclass(kind, Backend):
+        raise UsageError(f"{kind.__name__} must be derived from autoresearch.backend.Backend")
+    lacking = [each for each in Backend.__annotations__ if not hasattr(kind, each)]
+    lacking += sorted(kind.__abstractmethods__)
+    lacking += [] if dataclasses.is_dataclass(kind) else ["@dataclass(frozen=True)"]
+    if lacking:
+        raise UsageError(f"{kind.__name__} lacks {', '.join(lacking)}")
+    if name is not None and {kind.name, values.get("name")} != {name}:
+        raise UsageError(f"{name}.yaml and {kind.__name__} must both have the name {name}")
+    for key in {"default_sizes", "default_dtype"} - values.keys():
+        raise UsageError(f"the YAML of backend {kind.name} lacks {key}: see ours, in {CONF}")
+    built: Backend = typed("backend", values, kind)
+    return built
 
 
 def with_backend(overrides: list[str], suits: Callable[[Backend], bool] = bool) -> list[str]:

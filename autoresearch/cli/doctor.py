@@ -71,7 +71,9 @@ def doctor(arguments: Arguments) -> int:
         workloads = [settings.task]
         if not arguments.has("task"):
             name, dtype = settings.backend.name, settings.task.dtype
-            others = [task for task in catalogue.tasks(settings.backend) if task != _FIRST_TASK]
+            others = [
+                task for task in catalogue.tasks(settings.backend) if task != settings.task.name
+            ]
             workloads += [config.default_task(task, name, dtype=dtype) for task in others]
         with (
             Display() as display,
@@ -89,9 +91,16 @@ def doctor(arguments: Arguments) -> int:
             finally:  # It is needed most when something has broken.
                 report.show()
 
-    task = [] if arguments.has("task") else [f"task={_FIRST_TASK}"]
-    launch(job, arguments.flags, config.with_backend(task + arguments.overrides))
+    overrides = config.with_backend(arguments.overrides)
+    task = [] if arguments.has("task") else [f"task={_first_task(overrides)}"]
+    launch(job, arguments.flags, task + overrides)
     return 1 if any(report.failed for report in reports) else 0
+
+
+def _first_task(overrides: list[str]) -> str:
+    named = [each for name, each in config.backends().items() if f"backend={name}" in overrides]
+    tasks = catalogue.tasks(named[0]) if named else []
+    return tasks[0] if tasks and _FIRST_TASK not in tasks else _FIRST_TASK
 
 
 def _describe(lab: Lab, workload: Task, report: _Report) -> None:

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 
 from autoresearch.cli import config
 from autoresearch.cli.arguments import Arguments
+from autoresearch.cli.config_dir import use_config_dir
 from autoresearch.cli.display import Display
 from autoresearch.cli.winners import runs_by_backend, winners
 from autoresearch.errors import UsageError, unknown
@@ -13,8 +14,8 @@ _KEYS = ("format", "run", "out", "name", "checkout", "undo")
 
 
 def export(arguments: Arguments) -> int:
-    if arguments.flags:
-        raise UsageError(f"export takes no {arguments.flags[0]}")
+    if flags := use_config_dir(arguments.flags):
+        raise UsageError(f"export takes no {flags[0]}")
     keys = {key: value.lower() for key, _, value in (o.partition("=") for o in arguments.overrides)}
     for key in keys.keys() - _KEYS:
         raise unknown("key", key, _KEYS)
@@ -34,7 +35,9 @@ def export(arguments: Arguments) -> int:
     runs = runs_by_backend(path, say)
     for backend, (run, *_) in runs.items():
         if backend not in formats:
-            raise UsageError(f"{run} is a run of backend={backend}, which is not installed")
+            raise UsageError(
+                f"{run} is a run of backend={backend}: install it, or add --config-dir"
+            )
         if backend not in owners:
             has = f"; it has format={'|'.join(formats[backend])}" if formats[backend] else ""
             raise UsageError(

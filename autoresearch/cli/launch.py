@@ -9,6 +9,7 @@ from typing import Any
 
 import hydra
 import yaml
+from hydra.core.config_store import ConfigStore
 from hydra.core.hydra_config import HydraConfig
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Override, QuotedString
@@ -16,7 +17,9 @@ from hydra.errors import HydraException, MissingConfigException, OverrideParseEx
 from omegaconf import DictConfig
 from omegaconf.errors import OmegaConfBaseException
 
+from autoresearch import plugins
 from autoresearch.cli import config
+from autoresearch.cli.config_dir import use_config_dir
 from autoresearch.errors import UsageError, unknown
 
 Job = Callable[[dict[str, Any], list[str]], object]
@@ -55,6 +58,9 @@ def under_hydra(
             keys = ", ".join(_keys(group, overrides))
             raise UsageError(f"{group} is a group of keys: set one of {keys}")
 
+    use_config_dir(flags)  # A launcher's job may be in a new process.
+    for name in plugins.backend_files().keys() & config.choices("backend"):
+        ConfigStore.instance().store(name, config.choices("backend")[name], group="backend")
     # With this set, Hydra raises its errors where it would print them and exit with 1.
     os.environ["HYDRA_FULL_ERROR"] = "1"
     words, sys.argv = sys.argv, ["autoresearch", *flags, *overrides]
@@ -91,7 +97,9 @@ def _usage_error(error: Exception, overrides: list[str]) -> UsageError:
         if extra := _EXTRAS.get(error.missing_cfg_file):
             mend = f"pip install 'autoresearch[{extra}]'"
             return UsageError(f"{group}={name} needs a plugin that is not installed: {mend}")
-        return unknown(group, name, error.options)
+        mistake = unknown(group, name, error.options)
+        mend = "; one of your own must be installed, or in a --config-dir" * (group == "backend")
+        return UsageError(f"{mistake}{mend}")
     if isinstance(error, OverrideParseException):
         given = error.override.removeprefix("++")
         mend = "key=value, quoting odd values"

@@ -29,6 +29,9 @@ def main(words: list[str]) -> int:
         if not arguments.sweep and arguments.command in ("search", "model", "submit", "brief"):
             _refuse_a_sweep(arguments.paths.get("run"))
         # Imported only now, so that help and typos are quick.
+        from autoresearch.cli.config_dir import use_config_dir
+
+        use_config_dir(arguments.flags)
         name = "sweep" if arguments.sweep else _MODULES.get(arguments.command, arguments.command)
         status: int = getattr(importlib.import_module(f"autoresearch.cli.{name}"), name)(arguments)
     except UsageError as error:

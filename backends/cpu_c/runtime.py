@@ -35,14 +35,31 @@ class CArrays(NumpyArrays):
         return super().layout(plain(value))
 
 
-def _built(source: str, defines: Mapping[str, object]) -> Path:
+@dataclass(frozen=True)
+class Language:
+    """Any that compiles to a shared library. Kernels import `function` from `module`."""
+
+    module: str
+    function: str
+    build: Callable[[str, dict[str, object], str], None]
+    """From a source and its macros to a path. Raises `RuntimeError` with the compiler's words."""
+
+    def imports(self, stand_in: Callable[..., object]) -> Mapping[str, object]:
+        public = SimpleNamespace(**{self.function: functools.cache(stand_in)})
+        return {"numpy": Watch(), self.module: public}
+
+
+C = Language("autoresearch.backends.cpu_c", "c_function", helper.build_c)
+
+
+def _built(language: Language, source: str, defines: Mapping[str, object]) -> Path:
     """The shared library for `source`, named by its content so that no stale code can run."""
     digest = hashlib.sha256(repr((source, sorted(defines.items()))).encode()).hexdigest()
     path = Path(os.environ["XDG_CACHE_HOME"], f"{digest}.so")
     if not path.exists():
         draft = f"{path}.{os.getpid()}"
         try:
-            helper.build_c(source, dict(defines), draft)
+            language.build(source, dict(defines), draft)
         except RuntimeError as error:
             raise Rejection(Status.COMPILE_ERROR, str(error)) from None
         wanted = subprocess.run(["nm", "-u", draft], capture_output=True, text=True, check=True)
@@ -59,20 +76,15 @@ def _classify(error: BaseException) -> Status:
     return Status.RUNTIME_ERROR
 
 
-def _imports(c_function: Callable[..., object]) -> Mapping[str, object]:
-    public = SimpleNamespace(c_function=functools.cache(c_function))
-    return {"numpy": Watch(), "autoresearch.backends.cpu_c": public}
-
-
 class CCompiler:
     classify = staticmethod(_classify)
 
-    def __init__(self) -> None:
+    def __init__(self, language: Language = C) -> None:
         def build_only(source: str, name: str, **defines: object) -> Callable[..., None]:
-            _built(source, defines)
+            _built(language, source, defines)
             return lambda *_: None
 
-        self.imports = _imports(build_only)
+        self.imports = language.imports(build_only)
 
     def aim(self, device: Device) -> None:
         pass
@@ -82,8 +94,10 @@ class CCompiler:
         return Resources()
 
 
-def _watched_function(source: str, name: str, **defines: object) -> Callable[..., None]:
-    function = ctypes.CDLL(str(_built(source, defines)))[name]
+def _watched_function(
+    language: Language, /, source: str, name: str, **defines: object
+) -> Callable[..., None]:
+    function = ctypes.CDLL(str(_built(language, source, defines)))[name]
     function.restype = None
 
     def launch(*arguments: Any) -> None:
@@ -124,9 +138,9 @@ class _Loop:
 class CRuntime:
     classify = staticmethod(_classify)
 
-    def __init__(self) -> None:
+    def __init__(self, language: Language = C) -> None:
         self.arrays: Arrays = CArrays()
-        self.imports = _imports(_watched_function)
+        self.imports = language.imports(functools.partial(_watched_function, language))
         own = [helper, watch, Watch, Sealed, CArrays, NumpyArrays, _Loop]
         self.protected: Sequence[object] = [np, *own]
         self._flush = np.ones(_FLUSH_BYTES // 8, np.int64)

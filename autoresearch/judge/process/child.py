@@ -19,6 +19,7 @@ from typing import Any, TypeVar
 import msgspec
 
 import autoresearch
+from autoresearch import plugins
 from autoresearch.errors import Rejection, UsageError
 from autoresearch.judge.process import channel
 from autoresearch.judge.process.containment import Containment
@@ -60,7 +61,7 @@ def child_environment(extra: Mapping[str, str]) -> dict[str, str]:
     }
     # Children run in a scratch folder, and must still find what the parent found.
     paths = [path for entry in sys.path if (path := Path(entry).resolve()) != Path.cwd()]
-    paths.append(Path(autoresearch.__file__).resolve().parent.parent)
+    paths += [Path(autoresearch.__file__).resolve().parent.parent, *plugins.roots()]
     return passed | {"PYTHONPATH": os.pathsep.join(map(str, paths))} | dict(extra)
 
 
