@@ -233,10 +233,6 @@ class Task(ABC):
         """Whether a kernel may leave part of the work to its framework."""
         return bool(self.options.get("library_calls"))
 
-    def as_kernel(self, source: str) -> str:
-        """The kernel file for a solution, which a task may also take in a form of its own."""
-        return source
-
     @property
     def identity(self) -> str:
         """Tells the operation from all others, whatever its sizes, options and dtype."""

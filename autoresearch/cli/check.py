@@ -43,7 +43,9 @@ def check(arguments: Arguments) -> int:
         with Display() as display:
             try:
                 named = arguments.has("backend")
-                kernel = screened_kernel(path, settings.backend, backend_named=named)
+                kernel = screened_kernel(
+                    path, settings.backend, settings.workloads, backend_named=named
+                )
                 with _opened(kernel, settings, display) as examiner:
                     for workload in settings.workloads:
                         conclude(workload, _examine(kernel, workload, examiner, display))

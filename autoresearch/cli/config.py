@@ -19,6 +19,7 @@ from autoresearch.cli import custom, shapes
 from autoresearch.cli.arguments import key_of, uninterpolated
 from autoresearch.cli.scenario import scenario_of
 from autoresearch.errors import UsageError, unknown
+from autoresearch.kernelbench import problems
 from autoresearch.model.scenario import Scenario
 from autoresearch.settings import Budget, JudgeSettings, LlmSettings, ModelSettings, SearchSettings
 from autoresearch.shipped import CONF as CONF
@@ -190,7 +191,9 @@ def with_backend(overrides: list[str], suits: Callable[[Backend], bool] = bool) 
     if any(override.startswith("backend=") for override in overrides):
         return overrides
     ranked = sorted(backends().items(), key=lambda item: item[1].priority, reverse=True)
-    if file := _task_file(overrides):
+    if f"task={problems.NAME}" in overrides:
+        ranked = [(name, each) for name, each in ranked if each.framework_module == "torch"]
+    elif file := _task_file(overrides):
         ranked = [(name, each) for name, each in ranked if custom.suits(file, each)] or ranked
     able = [(name, each) for name, each in ranked if suits(each)] or ranked
     chosen = next((name for name, backend in able if backend.is_present()), able[0][0])

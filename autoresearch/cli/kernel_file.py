@@ -1,5 +1,6 @@
 """Opens the kernel file that a user has named."""
 
+from collections.abc import Sequence
 from pathlib import Path
 
 from autoresearch import catalogue
@@ -7,13 +8,18 @@ from autoresearch.backend import Backend
 from autoresearch.cli import config
 from autoresearch.errors import Rejection, UsageError
 from autoresearch.judge.screen import screen
-from autoresearch.kernel import Kernel
+from autoresearch.kernel import Kernel, read_source
+from autoresearch.kernelbench.solution import as_kernel
+from autoresearch.task import Task
 
 
-def screened_kernel(path: Path, backend: Backend, *, backend_named: bool) -> Kernel:
+def screened_kernel(
+    path: Path, backend: Backend, workloads: Sequence[Task] = (), *, backend_named: bool
+) -> Kernel:
     if not backend_named:
         require_own_backend(path, backend)
-    kernel = catalogue.load_kernel(path, backend)
+    source = as_kernel(read_source(path), workloads[0]) if workloads else read_source(path)
+    kernel = Kernel.parse(path.name, catalogue.as_judged(source, backend))
     screen(kernel, backend)
     return kernel
 

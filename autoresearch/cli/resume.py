@@ -67,7 +67,8 @@ def with_stored_choices(folder: Path | None, arguments: Arguments) -> list[str]:
         overrides[:0] = config.FOR_A_MODEL if "model" in stored else ()
     elif not arguments.has("task"):
         where = f"{folder} holds no run to go on with, so " if folder else ""
-        raise UsageError(f"{where}name a task: task={'|'.join(config.choices('task'))}|custom")
+        names = "|".join([*config.choices("task"), "custom", "kernelbench"])
+        raise UsageError(f"{where}name a task: task={names}")
     return config.with_backend(with_custom_keys(overrides))
 
 
@@ -83,6 +84,7 @@ def of_replay(original: Path, arguments: Arguments) -> list[str]:
     chosen = [f"{group}={stored[group]['name']}" for group in _CHOSEN if not arguments.has(group)]
     keys = {f"task.{key}": value for key, value in stored["task"].items() if key != "name"}
     if "task.path" in keys:
+        keys = {k: v for k, v in keys.items() if k.removeprefix("task.") not in custom.NUMBERS}
         keys["task.path"] = str(original / TASK_SOURCE)
     left = {key: value for key, value in keys.items() if not arguments.has(key)}
     given = [to_override(key, shapes.as_override(value)) for key, value in left.items()]
@@ -137,7 +139,7 @@ def resumed(folder: Path, composed: dict[str, Any], overrides: list[str]) -> dic
         values["task"][shapes.SHAPES] = stored["task"].get(shapes.SHAPES)
     if custom.is_custom(composed.get("task", {})):
         values["task"] |= {"_target_": composed["task"]["_target_"], custom.KEPT: str(folder)}
-        custom.require_same(folder, composed["task"])
+        custom.require_same(folder, composed["task"], stored["task"])
     unchanged, before = dict(values), config.build(values)
     for override in overrides:
         group, key, *_ = f"{key_of(override).lstrip('~')}.".split(".")

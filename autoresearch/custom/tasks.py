@@ -43,6 +43,9 @@ class CustomTask(Task, ABC):
     name = NAME
     definition: ClassVar[Definition]
     backend: ClassVar[Backend]
+    judge_options = ("library_calls",)
+
+    library_calls: bool = False
 
     def __reduce__(self) -> tuple[Any, ...]:
         fields = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}

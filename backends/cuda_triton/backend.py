@@ -85,6 +85,7 @@ class CudaTriton(Backend):
 
     @property
     def export_formats(self) -> Mapping[str, Format]:
+        from autoresearch.kernelbench.export import KernelBenchExport
         from autoresearch.packages.formats import KernelsRepository, Package
 
         from .export.flavour import TorchFlavour
@@ -93,6 +94,7 @@ class CudaTriton(Backend):
         return {
             "package": Package(self, TorchFlavour()),
             "kernels": KernelsRepository(self, TorchFlavour()),
+            "kernelbench": KernelBenchExport(self),
             "ggml": GgmlExport(self),
         }
 

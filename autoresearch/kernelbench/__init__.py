@@ -1,0 +1,1 @@
+"""KernelBench: its problems as custom tasks, and its form of solution, in and out."""
