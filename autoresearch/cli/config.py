@@ -78,7 +78,7 @@ def build(values: Mapping[str, Any]) -> Settings:
         raise unknown("key", key, known)
     if type(values["seed"]) is not int:
         raise UsageError(f"seed={values['seed']} must be a whole number")
-    backend = _backend(values["backend"])
+    backend = targeted("backend", values["backend"])
     return Settings(
         workloads=() if whole else _workloads(values["task"], backend, values["backend"]),
         backend=backend,
@@ -163,10 +163,8 @@ def backends() -> dict[str, Backend]:
 
 
 def backend_named(name: str) -> Backend:
-    return _backend(resolved(choices("backend")[name]), name)
-
-
-def _backend(values: Mapping[str, Any], name: str | None = None) -> Backend:
+    """With its default settings. It may be from outside, so nothing is taken on trust."""
+    values = resolved(choices("backend")[name])
     kind = _target("backend", values)
     if not issubclass(kind, Backend):
         raise UsageError(f"{kind.__name__} must be derived from autoresearch.backend.Backend")
@@ -175,10 +173,10 @@ def _backend(values: Mapping[str, Any], name: str | None = None) -> Backend:
     lacking += [] if dataclasses.is_dataclass(kind) else ["@dataclass(frozen=True)"]
     if lacking:
         raise UsageError(f"{kind.__name__} lacks {', '.join(lacking)}")
-    if name is not None and {kind.name, values.get("name")} != {name}:
+    if {kind.name, values.get("name")} != {name}:
         raise UsageError(f"{name}.yaml and {kind.__name__} must both have the name {name}")
     for key in {"default_sizes", "default_dtype"} - values.keys():
-        raise UsageError(f"the YAML of backend {kind.name} lacks {key}: see ours, in {CONF}")
+        raise UsageError(f"{name}.yaml lacks {key}: see ours, in {CONF}")
     built: Backend = typed("backend", values, kind)
     return built
 

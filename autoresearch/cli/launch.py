@@ -61,6 +61,8 @@ def under_hydra(
     use_config_dir(flags)  # A launcher's job may be in a new process.
     for name in plugins.backend_files().keys() & config.choices("backend"):
         ConfigStore.instance().store(name, config.choices("backend")[name], group="backend")
+        if f"backend={name}" in overrides:
+            config.backend_named(name)
     # With this set, Hydra raises its errors where it would print them and exit with 1.
     os.environ["HYDRA_FULL_ERROR"] = "1"
     words, sys.argv = sys.argv, ["autoresearch", *flags, *overrides]
