@@ -155,7 +155,7 @@ def test_one_budget_is_shared_among_several_workloads(tmp_path):
     )
     plan = Plan(CpuC(), workloads, Budget(5, 4), SearchSettings(6, 1.5, 3, 1, 12, 48), JUDGE, 0, "")
     with open_run(tmp_path) as folder:
-        Search(plan, folder, Observer(), lambda *a: publish(folder, *a)).run()
+        Search(plan, folder, Observer(), lambda result, _: publish(folder, result)).run()
     assert {trial["workload"] for trial in trials(tmp_path)} == {w.label for w in workloads}
     found = summary(tmp_path)
     assert found["trials"] == 4

@@ -18,10 +18,11 @@ _LITERAL = {
     "export": ("run", "checkout", "out"),
     "model": ("model", "run", "library"),
     "library": ("library",),
+    "report": ("run",),
     "doctor": (),
     "list": ("kernel",),
 }
-_STORED_PATHS = ("llm.templates", "backend.ggml", "task.path")
+STORED_PATHS = ("llm.templates", "backend.ggml", "task.path")
 _FROM_A_FILE = ("custom",)
 """Tasks whose keys depend on the user's file, so that Hydra cannot know them."""
 _FOR_AGENTS = ("brief", "submit")
@@ -91,7 +92,7 @@ def to_override(key: str, value: str) -> str:
         refuse_keys(key.lstrip("+"), value)
     if key in ("task", "backend"):
         value = value.lower()
-    elif key in _STORED_PATHS and value != "null":  # A resume may come from another folder.
+    elif key in STORED_PATHS and value != "null":  # A resume may come from another folder.
         if not value:
             raise UsageError(f"{key}= needs a path")
         value = literal(os.path.abspath(os.path.expanduser(value)))

@@ -29,6 +29,11 @@ _FAILURES_SHOWN = 3
 _SILENCE_S, _TICK_S = 15.0, 1.0
 
 
+def _hanging(text: str) -> str:
+    """So that a line of a kernel's message cannot pass for one of ours."""
+    return text.replace("\n", "\n    | ")
+
+
 class _Console(Console):
     def on_broken_pipe(self) -> None:
         """A run goes on when its reader leaves, since its results are in its folder."""
@@ -75,7 +80,7 @@ class Display(Observer):
         self._console.print(Text(text.encode(encoding, "replace").decode(encoding), style))
 
     def field(self, label: str, text: str) -> None:
-        self.say(f"  {label:<10} {text}")
+        self.say(_hanging(f"  {label:<10} {text}"))
 
     def plan(self, heading: str, tables: Sequence[model.Table]) -> None:
         self.say(heading)
@@ -95,13 +100,13 @@ class Display(Observer):
     def doing(self, activity: str) -> None:
         if activity != self._activity:
             self._activity, self._since = activity, time.monotonic()
-        self._spinner.update(text=Text(activity))
+        self._spinner.update(text=Text(printable(activity)))
 
     def note(self, text: str) -> None:
         self.say(text, "dim")
 
     def warning(self, text: str) -> None:
-        self.say(f"warning: {text}", "yellow")
+        self.say(_hanging(f"warning: {text}"), "yellow")
 
     def baseline(self, workload: Task, found: Baseline, ceilings: Ceilings) -> None:
         self.say(f"{workload.label}: the baseline is {found.name}")
@@ -126,15 +131,15 @@ class Display(Observer):
         elif trial.status not in (Status.OK, Status.UNFIT):
             self._failures += 1
             if self._failures <= _FAILURES_SHOWN:
-                self.say(f"{name}: {trial.status}: {trial.message}", "red")
+                self.say(_hanging(f"{name}: {trial.status}: {trial.message}"), "red")
             elif self._failures == _FAILURES_SHOWN + 1:
                 self.note("further failures go only to trials.jsonl and the report")
         elif standing.baseline is None:
-            self.say(f"{name}: {trial.message or 'compiled, and passed the quick check'}")
+            self.say(_hanging(f"{name}: {trial.message or 'compiled, and passed the quick check'}"))
         leader = self._leaders.setdefault(trial.workload, trial)
         if (trial.speedup or 0) > (leader.speedup or 0):
             self._leaders[trial.workload] = trial
-        status = self._status(standing)
+        status = printable(self._status(standing))
         panel = Table.grid()
         for row in (self._spinner, ProgressBar(1, spent, 60), Text(status.replace("; ", "\n"))):
             panel.add_row(row)
@@ -149,7 +154,7 @@ class Display(Observer):
         decision = "measured again" if again and verdict.findings else verdict.decision
         style = {"kept": "green", "reverted": "dim", "rejected": "red"}[verdict.decision]
         line = f"trial {trial.number} {decision} ({trial.kernel}): {verdict.message}"
-        self.say(self._tagged(line.removesuffix(": "), standing), style)
+        self.say(_hanging(self._tagged(line.removesuffix(": "), standing)), style)
         if verdict.findings:
             self.say(
                 f"  against the baseline: {wording.verdict(verdict.findings.measurement)}", style
@@ -169,7 +174,7 @@ class Display(Observer):
             text = f"{self._activity}: {now - self._since:.0f} s so far"
             if self._console.is_terminal:
                 if self._activity and now - self._since > _SILENCE_S:
-                    self._spinner.update(text=Text(text))
+                    self._spinner.update(text=Text(printable(text)))
             elif self._activity and now - self._last_word > self._patience_s:
                 self._patience_s *= 2
                 self._print(text, "dim")

@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import functools
 import secrets
 import shlex
 import time
@@ -15,6 +14,7 @@ from autoresearch.cli import config, resume
 from autoresearch.cli.arguments import Arguments
 from autoresearch.cli.display import Display
 from autoresearch.cli.kernel_file import screened_kernel
+from autoresearch.cli.report import reporting
 from autoresearch.errors import Rejection, UsageError
 from autoresearch.judge import host
 from autoresearch.judge.lease import lease
@@ -25,11 +25,10 @@ from autoresearch.model.survey import found_again
 from autoresearch.proof.prove import prove
 from autoresearch.proof.stage import Watch
 from autoresearch.report import model, whole_model, wording
-from autoresearch.report.publish import publish
 from autoresearch.research.replay import Replay
 from autoresearch.research.researcher import Researcher
 from autoresearch.search.loop import Author, Search
-from autoresearch.search.session import Plan, Result
+from autoresearch.search.session import Plan, Result, State
 from autoresearch.store.folder import (
     MODEL_LOG,
     RunFolder,
@@ -143,16 +142,19 @@ def run_job(
             open_run(path) as folder,
             Display(plan.workloads) as display,
             device_for(folder, settings.backend, display, arguments),
+            reporting(folder) as publish,
         ):
             if models and author is None:
                 display.doing("loading litellm")
                 author = Researcher(settings.llm, models, settings.budget, folder)
-            search = Search(plan, folder, display, functools.partial(publish, folder), author)
+            search = Search(plan, folder, display, publish, author)
             result = search.run()
             # An earlier proof must not outlive its kernels.
             if settings.model and (result.champions or result.proof):
                 watch, seconds = watch_of(settings, path), search.seconds_for_proof
+                publish(dataclasses.replace(result, state=State.RUNNING), True)
                 result = _proved(result, settings.model, seconds, watch, folder, display)
+                publish(result, True)
     except Rejection as failure:
         raise UsageError(str(failure)) from None
     except KeyboardInterrupt:
@@ -186,14 +188,12 @@ def _proved(
             backend, device, scenario, survey, champions, seconds, display, searched, watch
         )
     folder.keep_proof(proof)
-    result = dataclasses.replace(
+    return dataclasses.replace(
         result,
         proof=proof,
         warnings=result.warnings + proof.warnings,
         elapsed_s=result.elapsed_s + proof.elapsed_s,
     )
-    publish(folder, result, with_report=True)
-    return result
 
 
 def _conclude_model(display: Display, result: Result, path: Path) -> None:

@@ -1,7 +1,6 @@
 """The submit command: tune, judge and record one kernel file in a run."""
 
 import dataclasses
-import functools
 import shlex
 from pathlib import Path
 from typing import Any
@@ -12,18 +11,19 @@ from autoresearch.cli.display import Display
 from autoresearch.cli.job import device_for, plan_for
 from autoresearch.cli.kernel_file import require_own_backend
 from autoresearch.cli.launch import launch
+from autoresearch.cli.report import reporting
 from autoresearch.errors import Rejection, UsageError
 from autoresearch.kernel import read_source
-from autoresearch.report.publish import publish
 from autoresearch.research.evidence import Evidence
 from autoresearch.research.prompts import Templates
-from autoresearch.research.replies import LONGEST_HYPOTHESIS, clipped
+from autoresearch.research.replies import LONGEST_HYPOTHESIS
 from autoresearch.rewrite import Flaw, Proposal
 from autoresearch.search.delivery import file_names
 from autoresearch.search.session import Session
 from autoresearch.search.submission import submit_kernel
 from autoresearch.settings import AUTO, Budget
 from autoresearch.store.folder import holds_run, open_run
+from autoresearch.text import clipped
 from autoresearch.trial import Status
 
 
@@ -52,8 +52,9 @@ def submit(arguments: Arguments) -> int:
             open_run(path) as folder,
             Display(plan.workloads, to_stderr=arguments.json) as display,
             device_for(folder, settings.backend, display, arguments),
+            reporting(folder) as publish,
         ):
-            session = Session(plan, folder, display, functools.partial(publish, folder))
+            session = Session(plan, folder, display, publish)
             receipt = submit_kernel(session, place, proposal, source)
             workload, population = plan.workloads[place], receipt.study.population
             evidence = Evidence(

@@ -10,10 +10,10 @@ from autoresearch.model.inventory import Inventory
 from autoresearch.report import wording
 from autoresearch.search.progress import Standing
 from autoresearch.search.session import Result
-from autoresearch.text import counted, printable
+from autoresearch.text import counted
 
 _NAMES_SHOWN = 4
-_SCOPE = (
+SCOPE = (
     "Each total is the sum of the covered products alone, timed one at a time. It is not the "
     "model's time for a token, which also has attention, norms and all that is not covered."
 )
@@ -116,16 +116,6 @@ def usage(standing: Standing, subject: Subject | None) -> list[tuple[str, str]]:
     elif standing.champion:
         text += "; not checked on real weights, since the file has moved or changed"
     return [("model", text)]
-
-
-def section(result: Result, subject: Subject, inventory: Inventory) -> dict[str, Any]:
-    """For the report's template."""
-    return {
-        "heading": printable(heading(inventory)),
-        "verdicts": [f"{total.label}: {total.text}" for total in totals(result, subject)],
-        "notes": [_SCOPE],
-        "tables": plan(inventory),
-    }
 
 
 def summary(result: Result, subject: Subject, inventory: Inventory) -> dict[str, Any]:

@@ -1,9 +1,10 @@
-"""The trials and rewrites as tables, for `results.tsv` and the report."""
+"""`results.tsv`, which a spreadsheet must read as text and numbers alone."""
 
+import functools
+import re
 from collections.abc import Sequence
 
 from autoresearch.report import wording
-from autoresearch.search.population import Population
 from autoresearch.text import printable
 from autoresearch.trial import Trial, Verdict
 
@@ -11,7 +12,9 @@ COLUMNS = (
     *("trial", "elapsed_s", "workload", "kernel", "params", "status"),
     *("time_us", "speedup", "decision", "message"),
 )
-REWRITE_COLUMNS = ("kernel", "workload", "parent", "author", "hypothesis", "result")
+# Where a formula or a quoted field could begin. Some spreadsheets also split at `,` and `;`, and
+# some take the signs' full-width forms.
+_FORMULA = re.compile(r'^(?=[=+\-@"\uff1d\uff0b\uff0d\uff20])|(?<=[,;])(?=[ "]*=)')
 
 
 def rows(trials: Sequence[Trial], verdicts: Sequence[Verdict]) -> list[list[str]]:
@@ -32,20 +35,10 @@ def rows(trials: Sequence[Trial], verdicts: Sequence[Verdict]) -> list[list[str]
     return table
 
 
-def rewrite_rows(population: Population) -> list[list[str]]:
-    table = []
-    for rewrite in population.rewrites:
-        parent = population.members.get(rewrite.parent or "")
-        origin = [rewrite.name, rewrite.workload, parent.name if parent else "", rewrite.author]
-        table.append([*origin, rewrite.hypothesis, wording.rewrite_fate(rewrite, population)])
-    return table
+def tsv(columns: Sequence[str], table: Sequence[Sequence[str]]) -> str:
+    return "".join("\t".join(map(_cell, row)) + "\n" for row in [columns, *table])
 
 
-def tsv(table: Sequence[Sequence[str]]) -> str:
-    return "".join("\t".join(map(_cell, row)) + "\n" for row in [COLUMNS, *table])
-
-
+@functools.lru_cache(1 << 12)  # Most cells repeat.
 def _cell(text: str) -> str:
-    """On one line, and never taken for a formula or the start of a quoted field."""
-    text = " ".join(printable(text).split())
-    return "'" + text if text.startswith(("=", "+", "-", "@", '"')) else text
+    return _FORMULA.sub("'", " ".join(printable(text).split()))

@@ -8,11 +8,11 @@ from autoresearch.model.inventory import Phase, Survey
 from autoresearch.model.record import Fate, PhaseProof, Placement, Proof
 from autoresearch.model.scenario import DECODE, Scenario
 from autoresearch.report.model import Table, patterns, percent
-from autoresearch.report.wording import duration
+from autoresearch.report.wording import duration, interval
 from autoresearch.search.session import Result
-from autoresearch.text import counted, printable
-from autoresearch.trial import Speedup
+from autoresearch.text import counted
 
+ESTIMATED = "Without the device, times are estimated from bytes and FLOPs, not measured."
 _REST_SHOWN = 8
 _VERDICTS = {"faster": "faster", "tie": "tie, no gain", "slower": "slower, no gain"}
 _UNPROVED = "the model has not been proved with these kernels: `model run=DIR` does that"
@@ -21,7 +21,7 @@ _UNPROVED = "the model has not been proved with these kernels: `model run=DIR` d
 def heading(survey: Survey, scenario: Scenario, trace: Path | None) -> str:
     lines = [f"{scenario.source}: {survey.description}"]
     if not survey.measured:
-        lines.append("Without the device, times are estimated from bytes and FLOPs, not measured.")
+        lines.append(ESTIMATED)
     return "\n".join(lines + [f"Chrome trace: {trace}"] * bool(trace))
 
 
@@ -54,7 +54,7 @@ def outcome(proof: Proof) -> list[Table]:
         if phase.time_us:
             rows = [("autoresearch", *_speed(phase, phase.time_us), "")]
             rows += [
-                (peer.name, *_speed(phase, peer.time_us), _interval(peer.speedup))
+                (peer.name, *_speed(phase, peer.time_us), interval(peer.speedup))
                 for peer in phase.rivals
             ]
             columns = ("under one loop", "a step", "tokens/s", "our speed over it")
@@ -80,17 +80,6 @@ def details(proof: Proof) -> list[tuple[str, str]]:
         mend = "a larger budget.minutes opens those that a kernel serves"
         lines.append(("unsearched", f"{counted(len(left), 'workload')}: {mend}"))
     return lines
-
-
-def section(result: Result, survey: Survey) -> dict[str, Any]:
-    """For the report's template."""
-    proof = result.proof
-    return {
-        "heading": printable(survey.description),
-        "verdicts": [verdict(result)],
-        "notes": [f"{label}: {text}" for label, text in (details(proof) if proof else [])],
-        "tables": [*(outcome(proof) if proof else []), *plan(survey)],
-    }
 
 
 def summary(result: Result, survey: Survey) -> dict[str, Any]:
@@ -167,18 +156,14 @@ def _phase_verdict(phase: PhaseProof) -> str:
     if not phase.rivals:
         return f"right with {counted(len(phase.kept), 'kernel')}, and untimed"
     best, bare = phase.rivals[0], ", with no kernel of ours" * (not phase.kept)
-    return f"{_VERDICTS[phase.verdict]}: {_interval(best.speedup)} the speed of {best.name}{bare}"
+    return f"{_VERDICTS[phase.verdict]}: {interval(best.speedup)} the speed of {best.name}{bare}"
 
 
 def _account(placement: Placement) -> str:
     if placement.fate is not Fate.KEPT:
         return placement.reason
     ran = f"ran {counted(placement.calls, 'time')}"
-    return f"{ran}; {_interval(placement.gain)} the model without it" if placement.gain else ran
-
-
-def _interval(gain: Speedup) -> str:
-    return f"{gain.ratio:.3f}× ({gain.low:.3f} to {gain.high:.3f})"
+    return f"{ran}; {interval(placement.gain)} the model without it" if placement.gain else ran
 
 
 def _rate(phase: PhaseProof, time_us: float | None) -> float | None:

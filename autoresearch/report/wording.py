@@ -12,7 +12,7 @@ from autoresearch.search.population import Member, Pedigree
 from autoresearch.search.progress import Standing
 from autoresearch.task import Task
 from autoresearch.text import counted
-from autoresearch.trial import Findings, Measurement, Params, Resources, Trial
+from autoresearch.trial import Findings, Measurement, Params, Resources, Speedup, Trial
 
 _OVERLAP = (
     "each timed call started under the end of the one before. Alone, or after a kernel that does "
@@ -22,6 +22,17 @@ _OVERLAP = (
 
 def duration(microseconds: float) -> str:
     return f"{microseconds:.4g} µs" if microseconds < 9999 else f"{microseconds / 1e3:.4g} ms"
+
+
+def period(seconds: float) -> str:
+    if seconds < 180:
+        return f"{seconds:.0f} s"
+    minutes = round(seconds / 60)
+    return f"{minutes} min" if minutes < 60 else f"{minutes // 60} h {minutes % 60} min"
+
+
+def interval(gain: Speedup) -> str:
+    return f"{gain.ratio:.3f}× ({gain.low:.3f} to {gain.high:.3f})"
 
 
 def settings(params: Params) -> str:

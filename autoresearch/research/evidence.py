@@ -11,13 +11,13 @@ from autoresearch.backend import Backend
 from autoresearch.judge.comparator import OVERALL_FLOOR, WORST_FLOOR
 from autoresearch.judge.screen import STANDARD_IMPORTS
 from autoresearch.report import wording
-from autoresearch.research.replies import clipped
 from autoresearch.rewrite import Rewrite
 from autoresearch.search.population import Member, Population
 from autoresearch.settings import SearchSettings
 from autoresearch.store.conditions import Conditions
 from autoresearch.store.folder import RunFolder
 from autoresearch.task import Task
+from autoresearch.text import clipped
 from autoresearch.trial import Param
 
 MEMORY = 24

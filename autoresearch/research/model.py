@@ -15,9 +15,9 @@ from typing import Any
 from autoresearch.errors import UsageError
 from autoresearch.keys import without_keys
 from autoresearch.research.prompts import Prompt, estimated_tokens
-from autoresearch.research.replies import clipped
 from autoresearch.rewrite import Cost
 from autoresearch.settings import ModelSettings
+from autoresearch.text import clipped
 
 _UNKNOWN_CONTEXT = 32768
 _TOO_LONG = re.compile(r"context.{0,20}(length|size|window|limit)|prompt is too long", re.I)

@@ -5,6 +5,7 @@ import textwrap
 from dataclasses import dataclass
 
 from autoresearch.rewrite import Flaw
+from autoresearch.text import clipped
 
 LONGEST_HYPOTHESIS = 400
 _TAGS = "think|thinking|thought|reasoning|reflection|scratchpad"
@@ -64,12 +65,6 @@ def _hypothesis(text: str) -> str:
     labelled = _HYPOTHESIS.search(text)
     words = labelled[1] if labelled else re.split(r"\n\s*\n|```|~~~|<{5}", text.strip())[0]
     return clipped(words, LONGEST_HYPOTHESIS)
-
-
-def clipped(text: str, most: int) -> str:
-    """On one line."""
-    text = " ".join(text.split())
-    return text if len(text) <= most else text[: most - 3] + "..."
 
 
 def _source(text: str, parent: str) -> str:
