@@ -60,6 +60,11 @@ def test_what_is_not_found_is_named(copy, inside, level, number, reason):
         find_problem(copy / inside, level, number)
 
 
+def test_a_runs_copy_stands_for_its_problem(tmp_path):
+    (tmp_path / "custom-task.py").write_text("")
+    assert find_problem(tmp_path / "custom-task.py", 2, 1).path == tmp_path / "custom-task.py"
+
+
 def test_two_files_of_one_number_are_not_guessed_between(copy):
     (copy / "KernelBench/level2/01_Mine.py").write_text("")
     with pytest.raises(UsageError, match="same number"):

@@ -23,7 +23,7 @@ _LITERAL = {
     "list": ("kernel",),
 }
 STORED_PATHS = ("llm.templates", "backend.ggml", "task.path")
-_FROM_A_FILE = ("custom",)
+_FROM_A_FILE = ("custom", "kernelbench")
 """Tasks whose keys depend on the user's file, so that Hydra cannot know them."""
 _FOR_AGENTS = ("brief", "submit")
 _SWITCHES = ("-m", "--multirun", "--resolve")

@@ -14,9 +14,9 @@ from autoresearch.kernelbench import problems
 
 KEPT = "kept"
 """The key under which a resume names the folder that has the task."""
-NUMBERS = ("level", "problem")
 KEYS = ("path", "function", "force")
 """Those that choose the task, and are no fields of it."""
+_NUMBERS = ("level", "problem")
 
 
 def is_custom(task: Mapping[str, Any]) -> bool:
@@ -33,7 +33,7 @@ def opened(
         definition = opening.kept(Path(task[KEPT]))
     else:
         definition = _new(task, backend, usual_dtype)
-    own = (*KEYS, KEPT, *NUMBERS * _is_numbered(task))
+    own = (*KEYS, KEPT, *_NUMBERS * _is_numbered(task))
     given = {key: value for key, value in task.items() if key not in own}
     return task_class(definition, backend), given | {"dtype": task["dtype"] or definition.dtype}
 
@@ -43,11 +43,11 @@ def require_same(folder: Path, task: Mapping[str, Any], stored: Mapping[str, Any
     kept, path = opening.kept(folder), Path(task["path"] or "")
     source = None
     if _is_numbered(task):
-        for key in NUMBERS:
+        for key in _NUMBERS:
             if _number(task, key) not in (None, _number(stored, key)):
                 raise UsageError(f"{folder} is a run of {kept.file}: give a new run=")
         if task["path"] and path.exists():
-            numbers = {key: stored.get(key) for key in NUMBERS if path.suffix != ".py"}
+            numbers = {key: stored.get(key) for key in _NUMBERS if path.suffix != ".py"}
             path, source = _located(dict(task) | numbers)
     source = source or (opening.read_task(path) if path.is_file() else kept.source)
     if identity_of(source, task["function"] or kept.title) != kept.identity:
@@ -81,7 +81,7 @@ def _located(task: Mapping[str, Any]) -> tuple[Path, str | None]:
     """The task's file, and its text if that is not on the disk."""
     path = Path(task["path"]) if task["path"] else None
     if _is_numbered(task):
-        return problems.find_problem(path, *(_number(task, key) for key in NUMBERS))
+        return problems.find_problem(path, *(_number(task, key) for key in _NUMBERS))
     if path is None:
         raise UsageError("task=custom needs your file: add task.path=FILE")
     return path, None

@@ -96,7 +96,9 @@ def plan_for(
     try:
         if file := arguments.paths.get("start"):
             named = arguments.has("backend")
-            start = (screened_kernel(file, settings.backend, backend_named=named),)
+            start = (
+                screened_kernel(file, settings.backend, settings.workloads, backend_named=named),
+            )
     except Rejection as failure:
         raise UsageError(str(failure)) from None
     return Plan(

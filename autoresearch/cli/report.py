@@ -8,7 +8,7 @@ from autoresearch.cli import repeat
 from autoresearch.cli.arguments import Arguments
 from autoresearch.cli.display import Display
 from autoresearch.errors import UsageError
-from autoresearch.report import table
+from autoresearch.report import fast_p, table
 from autoresearch.report.account import Account
 from autoresearch.report.model import Table
 from autoresearch.report.page import PAGE, provisionally
@@ -71,7 +71,7 @@ def reporting(folder: RunFolder) -> Iterator[Publish]:
 def report_sweep(path: Path) -> tuple[Comparison, list[Table]]:
     """Write a sweep's page and table. Any process may, at any time."""
     sweep = read_sweep(path)
-    comparison, more = Comparison(sweep), []
+    comparison, more = Comparison(sweep), fast_p.tables(list(map(sweep.folder, sweep.jobs)))
     replace_file(path / _TABLE, table.tsv(comparison.table.columns, comparison.table.rows).encode())
     replace_file(path / PAGE, sweep_page(comparison, more, repeat.of_sweep(sweep)))
     return comparison, more

@@ -84,7 +84,6 @@ def of_replay(original: Path, arguments: Arguments) -> list[str]:
     chosen = [f"{group}={stored[group]['name']}" for group in _CHOSEN if not arguments.has(group)]
     keys = {f"task.{key}": value for key, value in stored["task"].items() if key != "name"}
     if "task.path" in keys:
-        keys = {k: v for k, v in keys.items() if k.removeprefix("task.") not in custom.NUMBERS}
         keys["task.path"] = str(original / TASK_SOURCE)
     left = {key: value for key, value in keys.items() if not arguments.has(key)}
     given = [to_override(key, shapes.as_override(value)) for key, value in left.items()]

@@ -14,6 +14,7 @@ from autoresearch.cli.launch import launch
 from autoresearch.cli.report import reporting
 from autoresearch.errors import Rejection, UsageError
 from autoresearch.kernel import read_source
+from autoresearch.kernelbench.solution import as_kernel
 from autoresearch.research.evidence import Evidence
 from autoresearch.research.prompts import Templates
 from autoresearch.research.replies import LONGEST_HYPOTHESIS
@@ -55,7 +56,8 @@ def submit(arguments: Arguments) -> int:
             reporting(folder) as publish,
         ):
             session = Session(plan, folder, display, publish)
-            receipt = submit_kernel(session, place, proposal, source)
+            text = source and as_kernel(source, plan.workloads[place])
+            receipt = submit_kernel(session, place, proposal, text)
             workload, population = plan.workloads[place], receipt.study.population
             evidence = Evidence(
                 plan.backend, workload, plan.search, session.conditions, population, folder

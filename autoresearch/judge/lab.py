@@ -181,6 +181,8 @@ class Lab:
         chosen = cases.affordable(workload, own + found, self.device)
         if not chosen:
             message = "it serves no size small enough to be checked without the device"
+            if smaller := workload.miniature().sizes.items() - workload.sizes.items():
+                message += f" (try {' '.join(f'task.{name}={n}' for name, n in sorted(smaller))})"
             raise Rejection(Status.NOT_RUN, message)
         return chosen
 

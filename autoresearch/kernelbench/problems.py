@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from autoresearch.errors import UsageError
 from autoresearch.model.factory import in_one_line
+from autoresearch.store.folder import TASK_SOURCE
 
 NAME = "kernelbench"
 _DATA_SET = "ScalingIntelligence/KernelBench"
@@ -26,7 +27,8 @@ def find_problem(path: Path | None, level: int | None, number: int | None) -> Pr
     if path and not path.exists():
         raise UsageError(f"task.path={path} does not exist: {_COPY}, or a problem's file")
     if path and path.is_file() and path.suffix.lower() != ".parquet":
-        if level is not None or number is not None:
+        # A run's copy comes with the numbers that the run had.
+        if (level, number) != (None, None) and path.name != TASK_SOURCE:
             raise UsageError(f"{path} is one problem: leave out task.level and task.problem")
         return Problem(path)
     if level is None or number is None:
