@@ -4,6 +4,7 @@ import contextlib
 import io
 import json
 import os
+import re
 import subprocess
 import sys
 from dataclasses import dataclass
@@ -21,6 +22,7 @@ from autoresearch.task import Task
 from autoresearch.trial import Findings, Measurement, Speedup, Status, Trial, Verdict
 
 H100 = Device("H100", True, 1 << 36, ["float32"], ARCHITECTURES["sm90"], {})
+HOST = Device("a host", True, 1 << 32, ["float32"], {"vector_bytes": 32}, {"numpy": "2.0.1"})
 
 
 @dataclass
@@ -38,6 +40,8 @@ def finished_run(path, backend, device, *winners):
     folder, workloads = RunFolder(path), []
     folder.begin(device.name, [], "")
     folder.keep_conditions(Conditions(device))
+    for name, content in winners[0].workload.files.items():
+        folder.write(name, content)
     files = file_names([won.workload for won in winners], apart=False)
     for number, won in enumerate(winners, start=1):
         workload, kernel, measured = won.workload, won.kernel, None
@@ -93,3 +97,23 @@ def without_us(site, *words, **variables):
         capture_output=True,
         text=True,
     )
+
+
+def exported(run, format="package", *words):
+    status, said = export(f"run={run}", f"format={format}", *words)
+    assert status == 0, said
+    return run / "export" / format
+
+
+def checks(out, site, *options):
+    """Its own tests. Returns their outcomes, by name."""
+    options = ["-m", "pytest", "-p", "no:cacheprovider", "-rA", out / "checks", *options]
+    done = without_us(site, *options, PYTEST_DISABLE_PLUGIN_AUTOLOAD="1")
+    found = re.findall(r"^(PASSED|FAILED|ERROR) .+?::(\S+)", done.stdout, re.M)
+    assert found, done.stdout + done.stderr
+    return {name: outcome for outcome, name in found}, done.stdout
+
+
+def spoil(path, old, new):
+    assert old in path.read_text()
+    path.write_text(path.read_text().replace(old, new))

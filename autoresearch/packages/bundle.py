@@ -1,12 +1,14 @@
 """The files that a package and a `kernels` repository have in common."""
 
+import functools
 import hashlib
 import importlib.metadata
 import keyword
 import pprint
 import re
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import jinja2
@@ -14,6 +16,7 @@ import msgspec
 
 from autoresearch import __version__
 from autoresearch.backend import Backend
+from autoresearch.custom.source import needed_for
 from autoresearch.errors import UsageError
 from autoresearch.exporting import Say, Winner
 from autoresearch.packages import copies, record
@@ -23,6 +26,7 @@ from autoresearch.task import Operand, Scalar
 from autoresearch.text import printable
 
 _CHECKS = Path(__file__).with_name("checks")
+_PYTEST_INI = "# So that an enclosing project's settings stay out.\n[pytest]\nnorecursedirs = *\n"
 _NAME = re.compile(r"[a-z][a-z0-9_]*[a-z0-9]")
 # Modules that an export imports, and namespaces of `torch.ops`.
 _TAKEN = {copies.OURS, copies.COPY, "benchmark", "checks", "kernels", "aten", "prim", "prims"}
@@ -45,12 +49,20 @@ class Bundle:
         sources = [each.name + each.source for each in self.functions]
         self.digest = hashlib.sha256(repr((self.name, sources)).encode()).hexdigest()[:10]
         self._imported = copies.foreign(each.source for each in self.functions)
+        if copies.OURS in self._imported:
+            raise UsageError(
+                f"the task's own code imports {copies.OURS}, which an export may not need: write "
+                "its baseline without that, and search again"
+            )
         self._checks = self._check_files()
         self._require_free_name()
-
-    @property
-    def requirements(self) -> list[str]:
-        return self._flavour.requirements(self.device, self._imported)
+        own = copies.foreign(each.baselines[0].source for each in self.functions if each.definition)
+        own -= {name.partition(".")[0] for name in backend.allowed_imports}
+        named = _distributions(own)
+        for module in sorted(own - named.keys()):
+            say(f"warning: the task imports {module}, which the export cannot list as a dependency")
+        self.requirements = flavour.requirements(self.device, self._imported)
+        self.requirements += sorted(set(named.values()))
 
     def module(self, namespace: str, variant: str | None) -> dict[str, str]:
         """The importable package, by paths inside it."""
@@ -70,7 +82,7 @@ class Bundle:
         return {
             "README.md": self.render("README.md.j2", variant=variant),
             record.FILE: msgspec.json.format(msgspec.json.encode(self._record(variant))) + b"\n",
-            "checks/pytest.ini": "# So that an enclosing project's settings stay out.\n[pytest]\n",
+            "checks/pytest.ini": _PYTEST_INI,
             "checks/requirements.txt": "".join(f"{each}\n" for each in sorted(needs)),
             **{f"checks/{path}": text for path, text in self._checks.items()},
         }
@@ -106,13 +118,21 @@ class Bundle:
         scripts = [*_CHECKS.glob("test_*.py"), *flavour.folder.glob("test_*.py")]
         scripts += [_CHECKS / "benchmark.py", _CHECKS / "conftest.py"]
         own = {path.name: path.read_text(encoding="utf-8") for path in scripts}
-        own[f"{copies.COPY}/exported.py"] = self.render("exported.py.j2", rig=flavour.rig)
+        own[f"{copies.COPY}/exported.py"] = self.render("exported.py.j2", flavour=flavour)
+        data = {}
         for function in self.functions:
+            if definition := function.definition:  # The rest of the user's file stays behind.
+                stored = msgspec.json.encode(replace(definition, source=""))
+                data[f"tasks/{function.name}.json"] = msgspec.json.format(stored).decode() + "\n"
+                if not definition.plain:
+                    own[f"tasks/{function.name}.py"] = needed_for(
+                        definition.source, [definition.title]
+                    )
             for place, baseline in enumerate(function.baselines):
                 own[f"baselines/{function.name}_{place}.py"] = baseline.source
         package = flavour.rig.partition(".")[0]
         copied = copies.copies(own.values(), package, flavour.left_out(self.device))
-        return copied | {path: copies.redirected(text) for path, text in own.items()}
+        return copied | data | {path: copies.redirected(text) for path, text in own.items()}
 
     def _check_imports(self) -> set[str]:
         """A baseline's are left out: the benchmark says when one is not installed."""
@@ -121,10 +141,7 @@ class Bundle:
         return copies.foreign(needed) - {path.partition("/")[0] for path in code}
 
     def _check_requirements(self) -> set[str]:
-        """Only what is installed here is named, so that no name is a guess."""
-        providers = importlib.metadata.packages_distributions()
-        found = (providers.get(name, []) for name in self._check_imports() - self._imported)
-        return {"pytest"} | {names[0] for names in found if len(set(names)) == 1}
+        return {"pytest", *_distributions(self._check_imports() - self._imported).values()}
 
     def _require_free_name(self) -> None:
         if not _NAME.fullmatch(self.name) or keyword.iskeyword(self.name):
@@ -139,6 +156,15 @@ class Bundle:
             *self._check_imports(),
         }:
             raise UsageError(f"name={self.name} would hide the module of that name: give another")
+
+
+def _distributions(modules: Iterable[str]) -> dict[str, str]:
+    """By module. Only what is installed here is named, so that no name is a guess."""
+    found = {module: set(_providers().get(module, ())) for module in modules}
+    return {module: names.pop() for module, names in found.items() if len(names) == 1}
+
+
+_providers = functools.cache(importlib.metadata.packages_distributions)
 
 
 def _markdown(text: object) -> str:

@@ -21,6 +21,8 @@ class Flavour:
     """
     framework: ClassVar[str]
     """The distribution that the functions need, as `Device.versions` names it."""
+    operations: ClassVar[str] = ""
+    """The dotted name of the class that `Backend.operations` makes, if it has one."""
     folder: ClassVar[Path] = TEMPLATES
     """Holds `functions.py.j2` and `use.md.j2`. Any `operation.py` there goes into the package as
     `_operation.py`, and any `test_*.py` among its checks."""

@@ -16,7 +16,7 @@ from autoresearch.export.destination import write_files
 from autoresearch.exporting import Request, Say, Winner
 from autoresearch.packages.bundle import Bundle
 from autoresearch.packages.flavour import Flavour
-from autoresearch.store.folder import stored_survey
+from autoresearch.store.folder import stored_proof
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,7 @@ class _Bundled(ABC):
         bundle = Bundle(self.backend, self.flavour, winners, request.name, say)
         out = request.paths["out"]
         write_files(out, self._files(bundle))
-        if stored_survey(winners[0].file.parent):
+        if stored_proof(winners[0].file.parent):
             say("These are a model's kernels, each by itself. autoresearch.apply gives the model.")
         say(f"Wrote {out}. Its README.md says how to use, test and time it:")
         say(f"  {self._first_step(bundle, out)}")

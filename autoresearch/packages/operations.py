@@ -5,9 +5,12 @@ import keyword
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import PurePath
 
 from autoresearch import catalogue
 from autoresearch.backend import Backend, Device
+from autoresearch.custom.definition import Definition
+from autoresearch.custom.tasks import CustomTask
 from autoresearch.export import best
 from autoresearch.exporting import Say, Winner
 from autoresearch.judge.timing import batch_calls
@@ -17,7 +20,8 @@ from autoresearch.report import wording
 from autoresearch.task import Task
 from autoresearch.text import printable
 
-_TAKEN = ("uses_kernel", "operation", "record")
+_TAKEN = ("uses_kernel", "operation", "record", "torch", "len", "name")
+_VAGUE = ("operation", "model", "module", "run", "forward")
 _UNTIMED_FLOOR_S = 1e-6
 
 
@@ -33,6 +37,10 @@ class Function:
     @property
     def name(self) -> str:
         return self.record.name
+
+    @property
+    def definition(self) -> Definition | None:
+        return self.workload.definition if isinstance(self.workload, CustomTask) else None
 
     @property
     def places(self) -> dict[str, tuple[int, int]]:
@@ -64,18 +72,27 @@ def identifier(text: str) -> str:
     return name if name[:1].isalpha() and not keyword.iskeyword(name) else f"op_{name}".rstrip("_")
 
 
+def _title(workload: Task) -> str:
+    if not isinstance(workload, CustomTask):
+        return workload.name
+    title, file = workload.definition.title, PurePath(workload.definition.file)
+    return (
+        file.stem if title.lower() in _VAGUE else re.sub(r"(?<=[a-z]{2})(?=[A-Z][a-z])", "_", title)
+    )
+
+
 def _names(workloads: list[Task]) -> list[str]:
     """The task's, then what sets it apart from others of that task, and then a number."""
     kinds = [{"dtype": each.dtype} | each.options for each in workloads]
     plain = []
     for workload, kind in zip(workloads, kinds, strict=True):
-        kin = [k for w, k in zip(workloads, kinds, strict=True) if w.name == workload.name]
+        kin = [k for w, k in zip(workloads, kinds, strict=True) if _title(w) == _title(workload)]
         own = [
             str(value) if isinstance(value, str) else f"{key} {value}"
             for key, value in kind.items()
             if any(other.get(key) != value for other in kin)
         ]
-        plain.append(identifier(" ".join([workload.name, *own])))
+        plain.append(identifier(" ".join([_title(workload), *own])))
     return [
         f"{name}_{plain[: place + 1].count(name)}" if [*plain, *_TAKEN].count(name) > 1 else name
         for place, name in enumerate(plain)
@@ -97,6 +114,8 @@ def _function(name: str, winners: list[Winner], backend: Backend, say: Say) -> F
     for shape in shapes:
         say(f"{name}: {shape.label}: {outcome(shape)}")
         header += ["", shape.label, outcome(shape)]
+    for warning in workload.warnings:
+        say(f"warning: {name}: {warning}")
     rivals = {shape.measurement.baseline for shape in shapes if shape.measurement}
     baselines = [
         each
@@ -104,7 +123,8 @@ def _function(name: str, winners: list[Winner], backend: Backend, say: Say) -> F
         if each.name in rivals or not each.incumbent
     ]
     titles = [each.name for each in baselines]
-    record = Operation(name, device, backend.needs_device(kernel.source), titles, shapes)
+    needs_device = backend.needs_device(kernel.source)
+    record = Operation(name, device, needs_device, titles, shapes, workload.warnings)
     source = best.file_text(kernel, backend, [printable(line) for line in header])
     return Function(record, workload, source, baselines)
 

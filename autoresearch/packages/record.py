@@ -36,6 +36,8 @@ class Operation:
     baselines: list[str]
     """The framework's own first. Each is in `checks/baselines/<name>_<place>.py`."""
     shapes: list[Shape]
+    warnings: list[str]
+    """The task's own, such as that it could let a wrong kernel pass."""
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ import msgspec
 from autoresearch.backend import Inputs, Run, Runtime
 from autoresearch.errors import UsageError
 from autoresearch.judge import cases
-from autoresearch.judge.reference import Reference, arguments
+from autoresearch.judge.reference import Reference
 from autoresearch.judge.values import NORMAL, SecretValues
 from autoresearch.kernel import Candidate, Kernel
 from autoresearch.loader import Loaded, with_mutable_inputs
@@ -43,7 +43,13 @@ class Export:
         return self._rig[1]
 
     @functools.cached_property
-    def exported(self) -> ModuleType:
+    def task_classes(self) -> dict[str, type[Task]]:
+        folder = self.folder / "checks" / "tasks"
+        classes: dict[str, type[Task]] = self._exported.task_classes(folder, self.runtime.arrays)
+        return classes
+
+    @functools.cached_property
+    def _exported(self) -> ModuleType:
         return importlib.import_module(f"{_ROOT}.exported")
 
     @functools.cached_property
@@ -58,7 +64,7 @@ class Export:
 
     @functools.cached_property
     def _rig(self) -> tuple[Runtime, bool]:
-        opened: tuple[Runtime, bool] = self.exported.open_rig(self.record.operations[0].device)
+        opened: tuple[Runtime, bool] = self._exported.open_rig(self.record.operations[0].device)
         return opened
 
 
@@ -70,7 +76,7 @@ class Dealt:
 
     @property
     def inputs(self) -> Inputs:
-        return arguments(self.workload, self.arrays, self.scalars)
+        return self.workload.arguments(self.arrays, self.scalars)
 
 
 @dataclass(frozen=True)
@@ -83,8 +89,8 @@ class Subject:
 
     @functools.cached_property
     def workload(self) -> Task:
-        workload: Task = self.export.exported.TASKS[self.operation.name](**self.shape.values)
-        return workload
+        values: dict[str, Any] = self.shape.values
+        return self.export.task_classes[self.operation.name](**values)
 
     @property
     def function(self) -> Run:
@@ -162,9 +168,7 @@ class Subject:
             return f"its results are {got} and should be {wanted}"
         reference = Reference(xp, self.operation.device.memory_bytes, case, dealt.scalars)
         return reference.complaint(
-            outputs,
-            lambda: reference.chunks(dealt.arrays),
-            lambda: self._results(self.framework(case), self.copy(dealt)),
+            dealt.arrays, outputs, lambda: self._results(self.framework(case), self.copy(dealt))
         )
 
     def _results(self, run: Run, dealt: Dealt) -> list[Array]:

@@ -8,6 +8,7 @@ from autoresearch.packages.flavour import Flavour, at_least
 class TorchFlavour(Flavour):
     rig = "autoresearch.backends.cuda_triton.export.rig"
     framework = "torch"
+    operations = "autoresearch.backends.cuda_triton.custom.reading.TorchOperations"
     folder = Path(__file__).parent
 
     def requirements(self, device: Device, imported: Collection[str]) -> list[str]:

@@ -1,5 +1,6 @@
 """Registers a tuned kernel with `torch.library`."""
 
+import re
 from collections.abc import Callable, Sequence
 from types import ModuleType
 from typing import Any
@@ -69,6 +70,7 @@ def register(
             return packed([tensors[0].new_empty(shape, dtype=dtype) for shape, dtype in pairs])
         return packed([result.new_empty(result.shape) for result in framework(given)])
 
+    _build_original(module)
     namespace, _, public = name.partition("::")
     opaque = f"{public}_{build}"
     _LIBRARIES.append(library := torch.library.Library(namespace, "FRAGMENT"))
@@ -78,6 +80,13 @@ def register(
     library.define(public + schema)
     library.impl(public, lambda *given: function(*arguments(*given)), "CompositeImplicitAutograd")
     return getattr(getattr(torch.ops, namespace), opaque).default
+
+
+def _build_original(module: ModuleType) -> None:
+    """A custom task's own code is built at its first use, which a compiler could not trace."""
+    for name, build in list(vars(module).items()):
+        if re.fullmatch(r"_best\d*_original", name):
+            setattr(module, name, lambda run=build(): run)  # noqa: B008
 
 
 def _tensors(given: tuple[Any, ...]) -> list[torch.Tensor]:
