@@ -13,7 +13,8 @@ from autoresearch import catalogue, shipped
 from autoresearch.cli import custom, resume, shapes
 from autoresearch.cli.arguments import STORED_PATHS, literal
 from autoresearch.errors import UsageError
-from autoresearch.store.folder import TASK_SOURCE, RunFolder, stored_inventory
+from autoresearch.store.files import TASK_SOURCE
+from autoresearch.store.folder import RunFolder, stored_inventory
 from autoresearch.store.sweep import Sweep
 
 _CHOSEN = ("task", "backend")

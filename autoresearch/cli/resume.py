@@ -13,7 +13,8 @@ from autoresearch.cli.arguments import Arguments, key_of, to_override, with_cust
 from autoresearch.errors import UsageError
 from autoresearch.model.scenario import Scenario
 from autoresearch.settings import OF_A_MODEL, OF_A_SERVER
-from autoresearch.store.folder import CONFIG, TASK_SOURCE, holds_run
+from autoresearch.store.files import TASK_SOURCE
+from autoresearch.store.folder import CONFIG, holds_run
 
 CHANGEABLE = ("budget", "llm", "search")
 _CHOSEN = ("task", "backend")

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from autoresearch.errors import UsageError
 from autoresearch.model.factory import in_one_line
-from autoresearch.store.folder import TASK_SOURCE
+from autoresearch.store.files import TASK_SOURCE
 
 NAME = "kernelbench"
 _DATA_SET = "ScalingIntelligence/KernelBench"

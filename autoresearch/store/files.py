@@ -10,6 +10,8 @@ from autoresearch.errors import UsageError
 
 T = TypeVar("T")
 
+TASK_SOURCE, TASK_DEFINITION = "custom-task.py", "custom-task.json"
+
 
 def replace_file(path: Path, content: bytes) -> None:
     """Replace a file whole, or not at all. Several processes may do so at once."""

@@ -19,7 +19,7 @@ from autoresearch.model.record import FORMAT as PROOF_FORMAT
 from autoresearch.model.record import Proof
 from autoresearch.rewrite import Rewrite
 from autoresearch.store.conditions import Conditions
-from autoresearch.store.files import read_json, replace_file
+from autoresearch.store.files import TASK_DEFINITION, TASK_SOURCE, read_json, replace_file
 from autoresearch.store.journal import Journal
 from autoresearch.store.recalled import Recalled
 from autoresearch.store.transcript import Transcript
@@ -30,7 +30,6 @@ CONFIG = "config.yaml"
 SWEEP = "multirun.yaml"
 """Hydra writes this into a sweep's folder."""
 TRACE, MODEL_LOG = "model-trace.json", "model-errors.log"
-TASK_SOURCE, TASK_DEFINITION = "custom-task.py", "custom-task.json"
 _IDENTITY = "run.json"
 _CONDITIONS = "conditions.json"
 _INVENTORY = "inventory.json"
