@@ -38,6 +38,7 @@ def load(
     It runs the kernel library's winner where that beat the framework, at the inputs' own sizes
     and dtype, on this device and with these libraries; and elsewhere the framework's operation.
     `settings` are the task's options. A size among them stands in for the inputs' own.
+    Your own operation is `load("custom", path=FILE)`.
     """
     from autoresearch.operation import load
 

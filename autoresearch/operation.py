@@ -6,18 +6,22 @@ import os
 import shlex
 import warnings
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 from autoresearch import catalogue, shipped
 from autoresearch.backend import Backend, Device, Run
-from autoresearch.errors import UsageError
+from autoresearch.custom.definition import NAME as CUSTOM
+from autoresearch.errors import UsageError, unknown
 from autoresearch.kernel import Candidate, Kernel
 from autoresearch.loader import Loaded
 from autoresearch.store.library import Entry, Library, versions_of
 from autoresearch.task import Operand, Option, Task
 
 _REMEMBERED_SHAPES = 4096
+_ANY_MEANS = {"library_calls": True}
+"""A program does not mind whether its kernel was allowed to call the framework."""
 _Signature = tuple[tuple[type, Any, Any], ...]
 """The class, shape and dtype of each input."""
 
@@ -37,15 +41,20 @@ class Operation:
         named: Mapping[str, Option],
         backend: Backend | None,
         library: Library | None,
+        origin: Mapping[str, str],
     ) -> None:
-        """`example` has the options. Sizes that were `named` stand in for those of the inputs."""
-        self._example, self._backend = example, backend
+        """`example` has the options. Sizes that were `named` stand in for those of the inputs.
+
+        `origin` has the keys with which a search would find a custom task.
+        """
+        self._example, self._backend, self._origin = example, backend, origin
         self._sizes = {name: _size(name, named[name]) for name in example.sizes if name in named}
         self._dtype = example.dtype if "dtype" in named else None
         self._entries = [
             entry
             for entry in (library.entries(example.name) if library else ())
-            if (entry.identity, entry.options) == (example.name, example.options)
+            if entry.identity == example.identity
+            and entry.options | _ANY_MEANS == example.options | _ANY_MEANS
         ]
         self._choice = functools.lru_cache(_REMEMBERED_SHAPES)(self._choose)
         self._bound = functools.cache(self._bind)
@@ -117,8 +126,11 @@ class Operation:
         return Loaded(kernel, {}).bind(Candidate(kernel, {}), self._example)
 
     def _command(self, entry: Entry) -> str:
-        keys = entry.sizes | self._example.changed_options | {"dtype": entry.dtype}
+        usual = self._example.option_defaults()
+        changed = {key: value for key, value in entry.options.items() if value != usual.get(key)}
+        keys = entry.sizes | changed | {"dtype": entry.dtype}
         words = [f"task={entry.task}", f"backend={entry.backend}"]
+        words += [f"task.{key}={value}" for key, value in self._origin.items()]
         words += [f"task.{key}={str(value).lower()}" for key, value in keys.items()]
         return f"python -m autoresearch {shlex.join(words)} budget.trials=1"
 
@@ -132,12 +144,43 @@ def load(
     if "dtype" in settings:  # It may be a framework's own object.
         dtype = getattr(settings["dtype"], "__name__", settings["dtype"])
         settings = {**settings, "dtype": _dtype_name(dtype)}
-    example = shipped.example(task.strip().lower(), settings)
     if isinstance(backend, str):
         backend = shipped.backend(backend.strip().lower())
+    origin: dict[str, str] = {}
+    if (task := task.strip().lower()) == CUSTOM:
+        example, backend, origin = _custom(backend, **settings)
+    elif task == "kernelbench":
+        raise UsageError(f"load takes a problem by its file: load({CUSTOM!r}, path=FILE)")
+    else:
+        example = shipped.example(task, settings)
     if backend:
         catalogue.baselines(backend, example)
-    return Operation(example, settings, backend, Library.chosen(library))
+    return Operation(example, settings, backend, Library.chosen(library), origin)
+
+
+def _custom(
+    backend: Backend | None,
+    path: str | os.PathLike[str] | None = None,
+    function: str | None = None,
+    **settings: Any,
+) -> tuple[Task, Backend, dict[str, str]]:
+    """Surveyed as for a search: only that says which function is meant, and what it takes."""
+    from autoresearch.custom import opening, tasks  # They bring the judge's processes.
+
+    if not path:
+        raise UsageError(f"a custom task needs your file: load({CUSTOM!r}, path=FILE)")
+    file = Path(os.path.abspath(os.path.expanduser(path)))
+    if backend is None:
+        known = sorted(map(shipped.backend, shipped.names("backend")), key=lambda b: -b.priority)
+        able = [each for each in known if opening.suits(file, each)] or known
+        backend = next((each for each in able if each.is_present()), able[0])
+    definition = opening.define(file, backend, settings.get("dtype"), function)
+    example = tasks.example(definition, backend)
+    for key in settings.keys() - (keys := {*example.sizes, *example.options, "dtype"}):
+        raise unknown(f"setting of {file.name}", key, keys)
+    options = {key: value for key, value in settings.items() if key in example.options}
+    origin = {"path": str(file), "function": definition.title}
+    return replace(example, **options), backend, origin
 
 
 def _size(name: str, given: object) -> int:

@@ -243,6 +243,77 @@ def test_load_keeps_options_apart(library):
     np.testing.assert_array_equal(with_bias(a, a, a[0]), a @ a.T + a[0])
 
 
+OWN_TASK = """
+import dataclasses
+
+import numpy as np
+
+from autoresearch.task import Expected
+from autoresearch.tasks.softmax import Softmax
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Scaled(Softmax):
+    rows: int = 8
+    cols: int = 16
+
+    def reference(self, xp, x):
+        return (Expected(FACTOR * x, xp.abs(x), 1),)
+
+
+def baseline(x):
+    return np.float32(FACTOR) * x
+
+
+FACTOR = {}
+"""
+
+
+def own_task(name, factor, *words):
+    Path(name).write_text(OWN_TASK.format(factor))
+    return ["task=custom", f"task.path={name}", "backend=cpu_c", *words]
+
+
+def test_a_custom_task_is_known_by_its_code(library, monkeypatch, capfd):
+    monkeypatch.setattr("autoresearch.catalogue.shipped_kernels", lambda *_: [])
+    change_device(monkeypatch, versions={"numpy": "1"})
+    Path("mine.py").write_text(kernel(3))
+    assert main(own_task("Twice, mine.py", 2, "start=mine.py", "task.library_calls=true")) == 0
+    assert main(own_task("moved.py", "2  # The same code.", "run=again", "task.rows=4")) == 0
+    assert speeds(Path("again")) == [3]
+    assert main(own_task("other.py", 5)) == 2
+    assert "no kernel" in capfd.readouterr().err
+    twice, other = (autoresearch.load("custom", path=p) for p in ("Twice, mine.py", "other.py"))
+    assert twice(X) is None
+    np.testing.assert_array_equal(twice(X[:3]), 2 * X[:3])
+    np.testing.assert_array_equal(other(X), 5 * X)
+    with pytest.raises(UsageError, match="did you mean 'rows'"):
+        autoresearch.load("custom", path="other.py", row=1)
+    change_device(monkeypatch, versions={"numpy": "2"})
+    with pytest.warns(UserWarning, match="measure it again") as caught:
+        np.testing.assert_array_equal(autoresearch.load("custom", path="Twice, mine.py")(X), 2 * X)
+    assert main(shlex.split(str(caught[0].message).partition("-m autoresearch")[2])) == 0
+    assert autoresearch.load("custom", path="Twice, mine.py")(X) is None
+
+
+def test_a_winner_of_a_task_that_cannot_judge_is_not_kept(library):
+    Path("mine.py").write_text(kernel(3))
+    assert main(own_task("zero.py", 0, "start=mine.py", "task.force=true")) == 0
+    assert not library.files()
+    assert main(["library", "task=custom"]) == 0
+
+
+@pytest.mark.slow
+@pytest.mark.triton
+def test_load_takes_plain_pytorch():
+    import torch
+
+    loaded = autoresearch.load("custom", path=ROOT / "examples/gated_norm.py", dtype=torch.float32)
+    x = torch.full((3, 8), 2.0)
+    result, total = loaded(x, x, x, x[0], 0.0)
+    torch.testing.assert_close((result, total), (x * torch.nn.functional.silu(x), 2 * x))
+
+
 @pytest.mark.parametrize(
     ("call", "kind", "text"),
     [
@@ -251,6 +322,9 @@ def test_load_keeps_options_apart(library):
         (lambda: autoresearch.load("gemm", m=0), UsageError, "m=0 is not a size"),
         (lambda: autoresearch.load("gemm", dtype="int3"), UsageError, "unknown dtype"),
         (lambda: autoresearch.load("rope", backend="cpu_c"), UsageError, "has no task rope"),
+        (lambda: autoresearch.load("custom"), UsageError, "needs your file"),
+        (lambda: autoresearch.load("custom", path="none.py"), UsageError, "is not a file"),
+        (lambda: autoresearch.load("kernelbench"), UsageError, "by its file"),
         (lambda: autoresearch.load("gemm")(X), TypeError, r"takes \(a\[m,k\], b\[k,n\]\)"),
         (lambda: autoresearch.load("softmax")([1.0]), TypeError, "takes"),
     ],

@@ -18,6 +18,7 @@ from autoresearch.backend import Backend
 from autoresearch.cli import custom, shapes
 from autoresearch.cli.arguments import key_of, uninterpolated
 from autoresearch.cli.scenario import scenario_of
+from autoresearch.custom import opening
 from autoresearch.errors import UsageError, unknown
 from autoresearch.kernelbench import problems
 from autoresearch.model.scenario import Scenario
@@ -192,7 +193,7 @@ def with_backend(overrides: list[str], suits: Callable[[Backend], bool] = bool) 
     if f"task={problems.NAME}" in overrides:
         ranked = [(name, each) for name, each in ranked if each.framework_module == "torch"]
     elif file := _task_file(overrides):
-        ranked = [(name, each) for name, each in ranked if custom.suits(file, each)] or ranked
+        ranked = [(name, each) for name, each in ranked if opening.suits(file, each)] or ranked
     able = [(name, each) for name, each in ranked if suits(each)] or ranked
     chosen = next((name for name, backend in able if backend.is_present()), able[0][0])
     return [f"backend={chosen}", *overrides]

@@ -7,7 +7,6 @@ from typing import Any
 from autoresearch.backend import Backend
 from autoresearch.custom import opening
 from autoresearch.custom.definition import Definition, identity_of
-from autoresearch.custom.source import FRAMEWORKS, imported_packages
 from autoresearch.custom.tasks import CustomTask, task_class
 from autoresearch.errors import UsageError
 from autoresearch.kernelbench import problems
@@ -55,16 +54,6 @@ def require_same(folder: Path, task: Mapping[str, Any], stored: Mapping[str, Any
             f"{folder} is a run of another task, or of {path.name} as it was before: leave out "
             "task.path and task.function to go on with that, or give a new run="
         )
-
-
-def suits(path: Path, backend: Backend) -> bool:
-    """Whether the file is for that backend's framework. Any file may use NumPy besides."""
-    if not path.is_file():  # A resume has its copy, and anything else will say so.
-        return True
-    source = opening.read_task(path)
-    frameworks = imported_packages(source) & FRAMEWORKS or {"numpy"}
-    own = backend.framework_module.partition(".")[0]
-    return own in frameworks or f"def baseline_{backend.name}(" in source
 
 
 def _is_numbered(task: Mapping[str, Any]) -> bool:

@@ -4,6 +4,7 @@ import collections
 
 from autoresearch.cli.arguments import Arguments
 from autoresearch.cli.display import Display
+from autoresearch.custom.definition import NAME
 from autoresearch.errors import UsageError, unknown
 from autoresearch.report import wording
 from autoresearch.shipped import names
@@ -24,8 +25,8 @@ def library(arguments: Arguments) -> int:
     if (chosen := Library.chosen(arguments.paths.get("library"))) is None:
         raise UsageError(f"the library is off: give library=DIR, or change {VARIABLE}")
     task, display = keys.get("task"), Display()
-    if task is not None and task not in names("task") and not chosen.files(task):
-        raise unknown("task", task, names("task"))
+    if task not in (None, *(known := [*names("task"), NAME])) and not chosen.files(task):
+        raise unknown("task", str(task), known)
     if clear == "false":
         _show(chosen, task, display)
         return 0

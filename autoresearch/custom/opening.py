@@ -9,6 +9,7 @@ from typing import Self
 
 from autoresearch.backend import Backend
 from autoresearch.custom.definition import FORMAT, Definition
+from autoresearch.custom.source import FRAMEWORKS, imported_packages
 from autoresearch.custom.survey import Survey
 from autoresearch.dtypes import canonical_dtype
 from autoresearch.errors import Rejection, UsageError
@@ -111,6 +112,16 @@ def read_task(path: Path) -> str:
         return _parsed(path, read_source(path))
     except Rejection as failure:
         raise UsageError(failure.message) from None
+
+
+def suits(path: Path, backend: Backend) -> bool:
+    """Whether the file is for that backend's framework. Any file may use NumPy besides."""
+    if not path.is_file():  # A resume has its copy, and anything else will say so.
+        return True
+    source = read_task(path)
+    frameworks = imported_packages(source) & FRAMEWORKS or {"numpy"}
+    own = backend.framework_module.partition(".")[0]
+    return own in frameworks or f"def baseline_{backend.name}(" in source
 
 
 @functools.lru_cache(16)

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from autoresearch import catalogue
 from autoresearch.backend import Backend, Device
+from autoresearch.custom.tasks import CustomTask
 from autoresearch.errors import Rejection
 from autoresearch.kernel import Kernel
 from autoresearch.search.progress import Standing
@@ -61,16 +62,18 @@ class Librarian:
         return found
 
     def keep(self, standing: Standing) -> None:
-        """Offer its champion, if that was timed."""
+        """Offer its champion, if that was timed, and by a task that can tell right from wrong."""
         workload, champion = standing.workload, standing.champion
         if champion is None or champion.findings.measurement is None:
+            return
+        if isinstance(workload, CustomTask) and workload.definition.flaws:
             return
         entry = Entry(
             backend=self._backend.name,
             device=self._device.name,
             versions=self._versions,
             task=workload.name,
-            identity=workload.name,
+            identity=workload.identity,
             options=workload.options,
             dtype=workload.dtype,
             sizes=workload.sizes,
@@ -102,7 +105,7 @@ class Librarian:
 
     def _of_task(self, workload: Task) -> Iterator[Entry]:
         for entry in self._library.entries(workload.name):
-            if (entry.backend, entry.identity) == (self._backend.name, workload.name):
+            if (entry.backend, entry.identity) == (self._backend.name, workload.identity):
                 yield entry
 
     def _is_alike(self, entry: Entry, workload: Task) -> bool:
