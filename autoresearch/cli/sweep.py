@@ -16,9 +16,11 @@ from autoresearch.cli.display import Display
 from autoresearch.cli.job import new_folder
 from autoresearch.cli.launch import under_hydra
 from autoresearch.cli.launchers import Supervisor
+from autoresearch.cli.report import report_sweep, show_sweep
 from autoresearch.cli.sweep_axes import Axes
 from autoresearch.cli.sweep_job import Runner
 from autoresearch.errors import UsageError
+from autoresearch.report.page import PAGE
 from autoresearch.store.folder import holds_run, writable_folder
 from autoresearch.store.sweep import JOB, Job, Process, State, holds_sweep, keep_job, read_sweep
 
@@ -38,7 +40,7 @@ def sweep(arguments: Arguments) -> int:
     overrides = [*axes.overrides, f"hydra.sweep.dir={literal(str(runner.folder))}"]
     with _held(folder):
         try:
-            with supervisor.installed(), _announcing(supervisor, display):
+            with supervisor.installed(), _watching(supervisor, folder, display):
                 under_hydra(runner.run, arguments.flags, overrides)
         except KeyboardInterrupt:
             _conclude(supervisor, folder, display)
@@ -61,7 +63,7 @@ def _held(folder: Path) -> Iterator[None]:
     if holds_sweep(folder):
         read_sweep(folder)  # It may be of a newer format.
     else:
-        for name in filter(lambda name: (folder / name).exists(), ("report.html", "results.tsv")):
+        for name in filter(lambda name: (folder / name).exists(), (PAGE, "results.tsv")):
             raise UsageError(f"{folder} holds {name} but is no sweep: give another run=")
     with writable_folder(folder):
         try:
@@ -77,18 +79,21 @@ def _held(folder: Path) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _announcing(supervisor: Supervisor, display: Display) -> Iterator[None]:
-    """A line as each job gets its device and as it ends, if it is in another process."""
+def _watching(supervisor: Supervisor, folder: Path, display: Display) -> Iterator[None]:
+    """As a job gets its device and as it ends: a new page, and a line if it runs elsewhere."""
     ended, own = threading.Event(), Process.own()
 
     def watch() -> None:
         told: dict[str, str] = {}
         while not ended.wait(_POLL_S):
             with contextlib.suppress(OSError, UsageError):  # A cluster's files may lag.
-                for job in supervisor.jobs:
-                    if job.process not in (None, own) and told.get(job.name) != _line(job):
-                        told[job.name] = _line(job)
+                changed = [job for job in supervisor.jobs if told.get(job.name) != _line(job)]
+                for job in changed:
+                    told[job.name] = _line(job)
+                    if job.process not in (None, own):
                         display.say(told[job.name])
+                if changed:
+                    report_sweep(folder)
 
     watcher = threading.Thread(target=watch, daemon=True)
     watcher.start()
@@ -119,4 +124,7 @@ def _conclude(supervisor: Supervisor, folder: Path, display: Display) -> None:
     done = [job for job in jobs if job.state is State.DONE]
     display.say(f"\n{len(done)} of {len(jobs)} jobs done, in {folder}", "bold")
     for job in jobs:
-        display.say(f"  {_line(job)}")
+        if job.state in (State.FAILED, State.INTERRUPTED):
+            display.say(f"  {_line(job)}")
+    show_sweep(folder, display)
+    display.field("report", str(folder / PAGE))
