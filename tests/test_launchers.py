@@ -1,15 +1,19 @@
 """Sweeps through joblib and submitit, in processes of their own, on fake cards."""
 
 import contextlib
+import itertools
 import os
 import signal
 import subprocess
 import sys
+import time
 from importlib.util import find_spec
+from types import SimpleNamespace
 
 import psutil
 import pytest
 
+from autoresearch.cli import submitit_jobs
 from autoresearch.store.sweep import read_sweep
 
 from . import fake_cards
@@ -34,7 +38,7 @@ class Machine:
         self._variables = {"LD_LIBRARY_PATH": str(folder), "FAKE_CARDS": "abc"}
         self.started = []
 
-    def sweep(self, launcher, *rows):
+    def sweep(self, launcher, *rows, **extra):
         """On cards c and a. Each job waits, with its card, until it is released."""
         for count in rows:
             (self.folder / f"hold-{count}").touch()
@@ -48,7 +52,7 @@ class Machine:
             "run=s",
         ]
         line += [f"task.rows={','.join(map(str, rows))}", f"hydra/launcher={launcher}"]
-        variables = environment(**self._variables, CUDA_VISIBLE_DEVICES="2,0")
+        variables = environment(**self._variables, CUDA_VISIBLE_DEVICES="2,0", **extra)
         options = {"stdout": subprocess.PIPE, "text": True, "start_new_session": True}
         self.started.append(psutil.Popen(command(*line), cwd=self.folder, env=variables, **options))
         return self.started[-1]
@@ -87,6 +91,8 @@ def test_jobs_spread_over_the_visible_cards_and_never_share_one(machine, launche
     if launcher == "submitit_local":  # It starts them all.
         logs = machine.folder.glob
         wait_until(lambda: any("waiting for" in log.read_text() for log in logs("s/*/job.log")))
+    page = machine.folder / "s/report.html"
+    wait_until(lambda: page.exists() and "jobs to finish" in page.read_text())
     machine.release()
     assert "3 of 4 jobs done" in sweep.communicate()[0]
     assert sweep.returncode == 1
@@ -146,3 +152,42 @@ def test_a_preempted_job_is_queued_again(machine):
     machine.release()
     assert sweep.wait() == 0
     assert machine.states() == ["done"]
+
+
+@slow
+def test_slurms_sigterm_stops_a_job_and_leaves_its_fate_to_the_queue(machine):
+    sweep = machine.sweep("submitit_local", 1, SLURM_JOB_ID="1")
+    ((_, pid),) = machine.starts(1)
+    os.kill(pid, signal.SIGTERM)
+    wait_until(lambda: machine.states() == ["interrupted"])
+    os.kill(pid, signal.SIGTERM)
+    time.sleep(2)
+    assert not list(machine.folder.glob("s/.submitit/*/*result.pkl"))
+    os.kill(pid, signal.SIGUSR2)
+    machine.starts(2)
+    machine.release()
+    assert sweep.wait() == 0
+    assert machine.states() == ["done"]
+
+
+@pytest.mark.parametrize(
+    ("squeue", "waits"),
+    [
+        ("echo 7_0 PD", True),
+        ("echo Unable to contact slurm controller >&2; exit 1", True),
+        ("true", False),
+        ("echo Invalid job id specified >&2; exit 1", False),
+    ],
+)
+def test_a_job_that_has_left_slurms_queue_is_not_waited_for(tmp_path, monkeypatch, squeue, waits):
+    from submitit import SlurmJob
+
+    (tmp_path / "squeue").write_text(f"#!/bin/sh\n{squeue}\n")
+    (tmp_path / "squeue").chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    clock, polls = itertools.count(step=100), iter([False] * 5 + [True])
+    fast = SimpleNamespace(monotonic=lambda: next(clock), sleep=lambda _: None)
+    monkeypatch.setattr(submitit_jobs, "time", fast)
+    job = SlurmJob(tmp_path, "7_0")
+    job.done, job.exception, job.results = lambda: next(polls), lambda: None, lambda: ["its result"]
+    assert (submitit_jobs.Submitted(job).results() == ["its result"]) == waits

@@ -98,6 +98,20 @@ def test_a_list_of_shapes_is_one_job_and_hyperparameters_are_swept(tmp_path, ope
     assert [job.objective for job in sweep.jobs] == [2, 2]
 
 
+def test_the_jobs_are_compared_over_their_seeds(tmp_path, opened, monkeypatch, capfd):
+    speeds = {1: [1, 4], 2: [3, 3]}
+
+    def speed_of(candidate):
+        return speeds[opened[-1].rows][(len(opened) - 1) % 2]
+
+    monkeypatch.setattr(scripted_judge, "speed_of", speed_of)
+    assert main([*BASE, "start=k.py", "budget.trials=1", "task.rows=1,2", "seed=0,1"]) == 0
+    assert "task.rows=2 leads" in capfd.readouterr().out
+    table = [line.split("\t")[:5] for line in (tmp_path / "s/results.tsv").read_text().splitlines()]
+    assert table[1:] == [["2", "2", *["3.000"] * 3], ["1", "2", "2.000", "1.000", "4.000"]]
+    assert "task.rows=2 leads" in (tmp_path / "s/report.html").read_text()
+
+
 def test_a_fault_of_ours_fails_one_job(tmp_path, opened, monkeypatch):
     monkeypatch.setattr(scripted_judge.Lab, "admit", lambda _, workload: 1 / (workload.rows - 1))
     assert main([*BASE, "start=k.py", "task.rows=1,2"]) == 1
@@ -142,6 +156,12 @@ def test_a_missing_plugin_names_its_extra(monkeypatch, capfd, group, name, extra
     monkeypatch.delitem(ConfigStore.instance().repo["hydra"][group], f"{name}.yaml", raising=False)
     assert main([*BASE, f"hydra/{group}={name}"]) == 2
     assert f"pip install 'autoresearch[{extra}]'" in capfd.readouterr().err
+
+
+@pytest.mark.skipif(not find_spec("submitit"), reason="needs the submitit extra")
+def test_a_folder_that_submitit_would_rename_is_refused(capfd):
+    assert main([*BASE, "hydra/launcher=submitit_local", "run=100%tuned"]) == 2
+    assert "would rewrite the %" in capfd.readouterr().err
 
 
 @needs_optuna

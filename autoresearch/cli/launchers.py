@@ -16,6 +16,7 @@ from hydra.plugins.launcher import Launcher
 from hydra.types import HydraContext
 from omegaconf import DictConfig
 
+from autoresearch.cli.submitit_jobs import Submitted
 from autoresearch.cli.sweep_job import Runner, is_settled
 from autoresearch.errors import UsageError
 from autoresearch.store.sweep import Job, State, keep_command, keep_job, read_job
@@ -39,6 +40,10 @@ class Supervisor(Launcher):
     def installed(self) -> Iterator[None]:
         def supervised(usual: Callable[..., Launcher], plugins: Plugins, **given: Any) -> Launcher:
             self._launcher = usual(plugins, **given)
+            if _is_submitit(self._launcher) and "%" in str(self._folder):
+                raise UsageError(
+                    f"submitit would rewrite the % in {self._folder}: give another run="
+                )
             self.setup(**given)
             return self
 
@@ -117,32 +122,23 @@ def _result(job: Job | None) -> JobReturn:
     return JobReturn(status=JobStatus.COMPLETED, _return_value=objective)
 
 
-@dataclasses.dataclass(frozen=True)
-class _Submitted:
-    """A job of submitit's that returns its failure."""
-
-    job: Any
-
-    def results(self) -> list[JobReturn]:
-        if self.job.exception() is None:
-            return list(self.job.results())
-        cause = f"it ended as {self.job.state} with no result: see {self.job.paths.stderr}"
-        return [JobReturn(status=JobStatus.FAILED, _return_value=RuntimeError(cause))]
+def _is_submitit(launcher: Launcher) -> bool:
+    return "submitit" in type(launcher).__module__
 
 
 @contextlib.contextmanager
 def _tolerant(launcher: Launcher) -> Iterator[None]:
     """Hydra's submitit launcher would stop waiting at the first dead job, and cancels none."""
-    if "submitit" not in type(launcher).__module__:
+    if not _is_submitit(launcher):
         yield
         return
     import submitit
 
     jobs: list[Any] = []
 
-    def submit(usual: Callable[..., list[Any]], *arguments: Any) -> list[_Submitted]:
+    def submit(usual: Callable[..., list[Any]], *arguments: Any) -> list[Submitted]:
         jobs.extend(usual(*arguments))
-        return list(map(_Submitted, jobs))
+        return list(map(Submitted, jobs))
 
     try:
         with _wrapped(submitit.Executor, "map_array", submit):

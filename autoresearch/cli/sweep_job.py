@@ -21,6 +21,7 @@ from autoresearch.cli import resume
 from autoresearch.cli.display import Display
 from autoresearch.cli.model import model
 from autoresearch.cli.search import search
+from autoresearch.cli.submitit_jobs import EXECUTOR, stopping_when_evicted
 from autoresearch.cli.sweep_axes import Axes
 from autoresearch.errors import UsageError
 from autoresearch.store.sweep import LOG, Job, Process, State, keep_job, read_job
@@ -43,7 +44,8 @@ class Runner:
         path = self.folder / job.name
         path.mkdir(exist_ok=True)
         # The same job may still be running for a sweep that was killed.
-        with filelock.FileLock(path / ".job.lock"), self._surroundings(path):
+        turn = filelock.FileLock(path / ".job.lock")
+        with stopping_when_evicted(), turn, self._surroundings(path):
             known = read_job(path) or job
             if is_settled(known, composed):
                 return
@@ -72,7 +74,7 @@ class Runner:
         except Exception as error:
             traceback.print_exc()
             keep(state=State.FAILED, message=repr(error))
-        except BaseException:  # Ctrl-C, or submitit leaving to be queued again.
+        except BaseException:  # Ctrl-C, or it is leaving to be queued again.
             keep(state=State.INTERRUPTED)
             raise
         else:
@@ -90,7 +92,7 @@ class Runner:
         if Process.own() == self.controller:
             yield
             return
-        if os.environ.get("SUBMITIT_EXECUTOR") == "local":  # It hides the cards, or ignores ours.
+        if os.environ.get(EXECUTOR) == "local":  # It hides the cards, or ignores ours.
             os.environ.pop(_VISIBLE, None)
             os.environ.update({} if self.visible is None else {_VISIBLE: self.visible})
         with (
