@@ -21,6 +21,14 @@ class UnifiedArrays(NumpyArrays):
         return bytes_of(mx.zeros((size // 8 * 2 + 2,), mx.uint32))[:size]
 
 
+def name_of(dtype: mx.Dtype) -> str:
+    return str(dtype).rpartition(".")[2]
+
+
+def dtype_named(name: str) -> mx.Dtype:
+    return mx.bool_ if name == "bool" else getattr(mx, name)
+
+
 def bytes_of(array: mx.array) -> Array:
     """A writable view of a contiguous array, which this evaluates."""
     mx.eval(array)  # The buffer protocol would too, but an error there ends the process.
@@ -36,18 +44,18 @@ def to_numpy(array: mx.array) -> Array:
     mx.eval(array)
     if not _buffer(array).c_contiguous:
         array = mx.contiguous(array)
-    return _NUMPY.typed(bytes_of(array), tuple(array.shape), str(array.dtype).rpartition(".")[2])
+    return _NUMPY.typed(bytes_of(array), tuple(array.shape), name_of(array.dtype))
 
 
 def to_mlx(inputs: Inputs) -> list[Any]:
     """Evaluated views of those arrays that MLX allocated, and copies of the others."""
-    converted = [value if isinstance(value, float) else _to_mlx(value) for value in inputs]
+    converted = [_to_mlx(value) if isinstance(value, np.ndarray) else value for value in inputs]
     mx.eval(converted)
     return converted
 
 
 def _to_mlx(array: Array) -> mx.array:
-    dtype = getattr(mx, array.dtype.name)
+    dtype = dtype_named(array.dtype.name)
     owner = array
     while isinstance(owner, np.ndarray):
         owner = owner.base

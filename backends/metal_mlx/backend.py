@@ -27,6 +27,7 @@ from autoresearch.backend import (
 from autoresearch.errors import UsageError
 from autoresearch.exporting import Format
 from autoresearch.numpy_arrays import NumpyArrays
+from autoresearch.operations import Operations
 from autoresearch.task import Task
 from autoresearch.trial import Status
 
@@ -108,6 +109,12 @@ class MetalMlx(Backend):
         if self.is_present():
             return MlxModels(self, gpu, self.device_info()["max_recommended_working_set_size"])
         return MlxModels(self, gpu, psutil.virtual_memory().total)
+
+    def operations(self) -> Operations:
+        self._require_packages()
+        from .custom.reading import MlxOperations
+
+        return MlxOperations()
 
     def call(self, run: Run, inputs: Inputs, *, library: bool) -> Call:
         from .runtime import call

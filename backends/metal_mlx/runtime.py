@@ -13,7 +13,7 @@ from autoresearch.task import Task
 from autoresearch.trial import Resources, Status
 
 from . import arrays, failures, guards, recipe, timing, watch
-from .arrays import UnifiedArrays, to_mlx, to_numpy
+from .arrays import UnifiedArrays, dtype_named, to_mlx, to_numpy
 from .gpu import Gpu
 from .recipe import Graph, Launch, Recipe
 from .timing import GraphBatch, Timer
@@ -33,7 +33,7 @@ class MetalCompiler:
 
     def compile(self, run: Run, workload: Task) -> Resources:
         """On a Mac this finds only what the record shows: the first call compiles."""
-        inputs = blank_inputs(workload, lambda shape, dtype: mx.zeros(shape, getattr(mx, dtype)))
+        inputs = blank_inputs(workload, lambda shape, dtype: mx.zeros(shape, dtype_named(dtype)))
         recorded = watch.record(run, list(inputs))
         if self._gpu.build_only:
             recorded.build()

@@ -1,0 +1,1 @@
+"""Plain MLX as a task."""

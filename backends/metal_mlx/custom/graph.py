@@ -1,0 +1,108 @@
+"""The primitives that MLX would run for a function, and what each costs. Nothing is computed."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import mlx.core as mx
+
+# These move or choose values, and compute none. An error in one would break `x == x.max()`.
+_EXACT = frozenset(
+    """Abs ArgPartition ArgReduce ArgSort AsStrided Broadcast BroadcastAxes Ceil Concatenate
+    Contiguous Copy Depends DynamicSlice DynamicSliceUpdate ExpandDims Flatten Floor Full Gather
+    GatherAxis Maximum Minimum Negative Pad Partition Reshape Round Select Sign Slice SliceUpdate
+    Sort Split Squeeze StopGradient Transpose Unflatten View""".split()
+)
+_CHOICES = ("ArgPartition", "ArgReduce", "ArgSort")
+_PRODUCTS = ("Matmul", "AddMM", "BlockMaskedMM", "GatherMM", "QuantizedMatmul", "GatherQMM")
+# The first argument of these says what they do. The numbers are those of MLX's C++ enums.
+_EXACT_KINDS = {"Reduce": (0, 1, 4, 5), "Scan": (0, 1), "Scatter": (0, 1, 4), "ScatterAxis": (1,)}
+
+
+class Value(NamedTuple):
+    name: str
+    shape: tuple[int, ...]
+    dtype: mx.Dtype
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+
+@dataclass(frozen=True)
+class Primitive:
+    name: str
+    arguments: list[Any]
+    inputs: list[Value]
+    outputs: list[Value]
+
+    @property
+    def is_exact(self) -> bool:
+        if self.name == "AsType":
+            source, target = self.inputs[0].dtype, self.outputs[0].dtype
+            return source == target or (is_float(source) and target.size > source.size)
+        if self.name in _EXACT_KINDS:
+            return self.arguments[0] in _EXACT_KINDS[self.name]
+        return self.name in _EXACT
+
+    @property
+    def is_product(self) -> bool:
+        return self.name in (*_PRODUCTS, "Convolution")
+
+    @property
+    def is_choice(self) -> bool:
+        """Whether it gives the places of some values, which ties leave open."""
+        return self.name in _CHOICES and is_float(self.inputs[0].dtype)
+
+    @property
+    def terms(self) -> int:
+        """How many values it adds up for one result."""
+        if self.is_exact or not self.inputs:
+            return 1
+        first = self.inputs[0]
+        if self.name == "Convolution":
+            return math.prod(self.inputs[1].shape[1:])
+        if self.name in (*_PRODUCTS, "Softmax"):
+            return first.shape[-1]
+        if self.name == "Scan":
+            return first.shape[self.arguments[1]]
+        return math.ceil(max(each.size for each in self.inputs) / max(self.outputs[0].size, 1))
+
+    @property
+    def flops(self) -> int:
+        """Two for each term of a product. For the rest, one for each element."""
+        if self.is_product:
+            return 2 * self.outputs[0].size * self.terms
+        if self.is_exact or self.name == "AsType":
+            return 0
+        return max(each.size for each in (*self.inputs, *self.outputs))
+
+
+@dataclass(frozen=True)
+class Graph:
+    inputs: list[Value]
+    outputs: list[Value]
+    primitives: list[Primitive]
+
+
+def graph_of(function: Callable[..., Sequence[mx.array]], arrays: Sequence[mx.array]) -> Graph:
+    """For arrays like `arrays`."""
+    entries: list[dict[str, Any]] = []
+    blanks = (mx.zeros(each.shape, each.dtype) for each in arrays)
+    mx.export_function(entries.append, function, *blanks)
+
+    def values(entry: dict[str, Any], key: str) -> list[Value]:
+        return [Value(*each) for each in entry[key]]
+
+    by_type = {entry["type"]: entry for entry in entries}
+    primitives = [
+        Primitive(each["name"], each["arguments"], values(each, "inputs"), values(each, "outputs"))
+        for each in entries
+        if each["type"] == "primitive"
+    ]
+    return Graph(*(values(by_type[key], key) for key in ("inputs", "outputs")), primitives)
+
+
+def is_float(dtype: mx.Dtype) -> bool:
+    return bool(mx.issubdtype(dtype, mx.floating))
