@@ -16,6 +16,7 @@ from autoresearch.task import Task
 from autoresearch.trial import Status
 
 _SECONDS = 600.0
+_MOST_MINIATURES = 16
 
 
 class _Service:
@@ -27,7 +28,9 @@ class _Service:
     def write(self, workload: Task) -> str:
         eager = catalogue.baselines(self._backend, workload)[0]
         run = Loaded(eager, {}).bind(Candidate(eager, {}), workload)
-        return self._starter.first_kernel(run, workload)
+        source = self._starter.first_kernel(run, workload)
+        self.seal = Seal([])  # A compiler may leave threads, and no candidate runs here.
+        return source
 
     def classify(self, error: BaseException) -> Status:
         return Status.COMPILE_ERROR
@@ -43,7 +46,7 @@ def first_kernels(
     with contextlib.ExitStack() as stack:
         worker = None
         for number, workload in enumerate(workloads, start=1):
-            if not cases.affordable(workload, [workload.sizes], device):
+            if not _can_be_checked(workload, device):
                 found[workload] = _too_large(backend, workload)
                 continue
             if worker is None or not worker.alive:
@@ -60,6 +63,12 @@ def first_kernels(
                 reason = failure.message.strip().splitlines()[0]
                 found[workload] = f"none can be taken from {backend.generator} ({reason})"
     return found
+
+
+def _can_be_checked(workload: Task, device: Device) -> bool:
+    """At its own sizes, since the kernel will serve no others."""
+    small = device.timed or workload.bytes <= _MOST_MINIATURES * workload.miniature().bytes
+    return small and bool(cases.affordable(workload, [workload.sizes], device))
 
 
 def _too_large(backend: Backend, workload: Task) -> str:

@@ -17,6 +17,7 @@ from autoresearch.backend import (
     Profiler,
     Runtime,
     Slot,
+    Starter,
 )
 from autoresearch.errors import UsageError, unknown
 from autoresearch.exporting import Format
@@ -56,6 +57,7 @@ class CudaTriton(Backend):
     compiled_baseline = ("torch.compile", "torch.compile({}, dynamic=False)")
     without_device = MappingProxyType({"CUDA_VISIBLE_DEVICES": "", "HIP_VISIBLE_DEVICES": ""})
     mixes_library = True
+    generator = "torch.compile"
     copies = ("x.clone()", "-x")  # The driver's copy is not always as fast as a kernel's.
     allowed_imports = ("torch", "triton", "autoresearch.backends.cuda_triton.cuda_kernel")
     refused_names = (
@@ -186,6 +188,13 @@ class CudaTriton(Backend):
         from .custom.reading import TorchOperations
 
         return TorchOperations()
+
+    def starter(self, device: Device) -> Starter:
+        os.environ.update(self.without_device)
+        self._has_card()
+        from .inductor.starter import InductorStarter
+
+        return InductorStarter(device)
 
     def profiler(self) -> Profiler | None:
         program = nsight.find()
