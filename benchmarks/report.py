@@ -3,6 +3,7 @@
     python benchmarks/report.py [--trials 10000] [--keep DIR]
 
 The run is made up, from a shipped kernel and random edits: only the report's times are real.
+They are CPU time.
 """
 
 import argparse
@@ -110,24 +111,26 @@ def _verdict(trial: Trial, kept: bool) -> Verdict:
 
 
 def _seconds(work: Callable[[], object]) -> float:
-    start = time.perf_counter()
+    start = time.process_time()
     work()
-    return time.perf_counter() - start
+    return time.process_time() - start
 
 
 def _seconds_to_open(page: Path, chromium: str) -> float:
-    """Up to the first frame after the page has loaded."""
+    """Of the tab's main thread, up to the first frame after the page has loaded."""
     from playwright.sync_api import sync_playwright
 
-    painted = (
-        "new Promise(go => requestAnimationFrame(() => setTimeout(() => go(performance.now()))))"
-    )
+    painted = "new Promise(go => requestAnimationFrame(() => setTimeout(go)))"
     times = []
     with sync_playwright() as driver, driver.chromium.launch(executable_path=chromium) as browser:
         for _ in range(5):
             with browser.new_page() as tab:
+                tools = tab.context.new_cdp_session(tab)
+                tools.send("Performance.enable")
                 tab.goto(page.resolve().as_uri())
-                times.append(tab.evaluate(painted) / 1e3)
+                tab.evaluate(painted)
+                metrics = tools.send("Performance.getMetrics")["metrics"]
+                times += [each["value"] for each in metrics if each["name"] == "ThreadTime"]
     return statistics.median(times)
 
 

@@ -144,7 +144,7 @@ def run_job(
             open_run(path) as folder,
             Display(plan.workloads) as display,
             device_for(folder, settings.backend, display, arguments),
-            reporting(folder) as publish,
+            reporting(folder, display) as publish,
         ):
             if models and author is None:
                 display.doing("loading litellm")
@@ -155,8 +155,11 @@ def run_job(
             if settings.model and (result.champions or result.proof):
                 watch, seconds = watch_of(settings, path), search.seconds_for_proof
                 publish(dataclasses.replace(result, state=State.RUNNING), True)
-                result = _proved(result, settings.model, seconds, watch, folder, display)
-                publish(result, True)
+                ending = dataclasses.replace(result, state=State.STOPPED)
+                try:
+                    ending = _proved(result, settings.model, seconds, watch, folder, display)
+                finally:
+                    publish(result := ending, True)
     except Rejection as failure:
         raise UsageError(str(failure)) from None
     except KeyboardInterrupt:

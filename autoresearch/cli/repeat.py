@@ -60,17 +60,17 @@ def _search(folder: RunFolder, stored: Mapping[str, Any]) -> list[str]:
         copy = os.path.abspath(folder.path / TASK_SOURCE)
         stored = {**stored, "task": stored["task"] | {"path": copy}}
     # The library now holds this run's winner, from which a repeat would start.
-    words = [*_settings(stored), *["library=off"] * (not folder.recalled)]
+    words, afresh = list(_settings(stored)), ["library=off"] * (not folder.recalled)
     if isinstance(model := stored.get("model"), dict):
-        return ["model", f"model={model.get('source')}", *words]
+        return ["model", f"model={model.get('source')}", *words, *afresh]
     if inventory := stored_inventory(folder.path):
         words = [w for w in words if not w.startswith("task") or w.startswith(_OF_A_FILE)]
         tokens = ",".join(map(str, inventory.tokens))
-        return ["model", f"model={inventory.source}", f"tokens={tokens}", *words]
+        return ["model", f"model={inventory.source}", f"tokens={tokens}", *words, *afresh]
     starts = list(folder.starting_names)
     if len(starts) == 1 and starts != _shipped_hashes(stored):
-        words.append(_where("start", folder.source_path(starts[0])))
-    return words
+        return [*words, _where("start", folder.source_path(starts[0]))]
+    return words + afresh
 
 
 def _shipped_hashes(stored: Mapping[str, Any]) -> list[str]:

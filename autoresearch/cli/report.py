@@ -48,7 +48,7 @@ def report(arguments: Arguments) -> int:
 
 
 @contextlib.contextmanager
-def reporting(folder: RunFolder) -> Iterator[Publish]:
+def reporting(folder: RunFolder, display: Display | None = None) -> Iterator[Publish]:
     """Publishes a run's results. However the run ends, its page is not left saying that it runs."""
     state = None
 
@@ -58,6 +58,8 @@ def reporting(folder: RunFolder) -> Iterator[Publish]:
         if with_report:
             running = result.state is State.RUNNING
             write(Account(folder, running=running), with_chart=not running)
+            if display and running and state is None:
+                display.note(f"to follow the run, open {folder.path / PAGE}, and reload it")
             state = result.state
 
     try:

@@ -4,6 +4,7 @@ Verdicts come from the journals, which are never behind. The summary adds what t
 """
 
 import collections
+import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -34,6 +35,7 @@ class _Baseline:
 class _Best:
     trial: int | None = None
     file: str | None = None
+    speedup: float | None = None
 
 
 @dataclass(frozen=True)
@@ -81,6 +83,13 @@ class Summary(Entry):
     def entries(self) -> Sequence[Entry]:
         """Those that have the run's verdict. A whole model has one of its own."""
         return self.workloads if self.workloads and self.task != "model" else [self]
+
+    @property
+    def speedup(self) -> float | None:
+        """The whole run's, by which a sweep compares its jobs. None unless all of it was timed."""
+        ratios = [total.speedup for total in self.model.totals]
+        ratios = ratios or [entry.best.speedup for entry in self.entries]
+        return statistics.geometric_mean(filter(None, ratios)) if all(ratios) else None
 
 
 @dataclass(frozen=True)

@@ -27,7 +27,7 @@ class Table:
 
     @property
     def lines(self) -> list[str]:
-        rows = [self.columns, *self.rows]
+        rows = [[" ".join(cell.split()) for cell in row] for row in [self.columns, *self.rows]]
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         return ["  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
 

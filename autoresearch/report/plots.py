@@ -75,7 +75,7 @@ def progress_plot(progress: Progress) -> Plot:
         ("kept", f"{kept:,} kept"),
         ("reverted", f"{len(progress.reverted):,} reverted"),
         ("failed", f"{len(progress.failed):,} failed"),
-        ("tried", f"{len(progress.tried) - kept:,} only timed briefly"),
+        ("tried", f"{len(progress.tried):,} only timed briefly"),
         ("baseline", "baseline"),
         ("ceiling", f"ceiling, {progress.ceiling:.3g}×"),
     ]

@@ -33,11 +33,12 @@ class Progress:
             return None
         unit, seconds = next((each for each in _UNITS if elapsed_s >= 3 * each[1]), _UNITS[-1])
         found = cls(unit, elapsed_s / seconds, shape.baseline, shape.ceiling, [], [], [], [])
+        kept = {trial.number for trial, _ in shape.pedigree.kept}
         for trial in shape.trials:
             time, decided = trial.elapsed_s / seconds, shape.decisions.get(trial.number)
             if shape.fault(trial):
                 found.failed.append(time)
-            elif trial.speedup:
+            elif trial.speedup and trial.number not in kept:
                 reverted = decided and decided.decision == "reverted"
                 (found.reverted if reverted else found.tried).append((time, trial.speedup))
         for trial, verdict in shape.pedigree.kept:

@@ -125,7 +125,7 @@ def _figures(account: Account, only: Shape | None) -> list[tuple[str, str]]:
     trials, rewrites = len(account.folder.trials.records), len(account.folder.rewrites.records)
     brought = f", and {counted(rewrites, 'rewrite')}" * bool(rewrites)
     figures.append((f"{trials:,}", "trial" + "s" * (trials != 1) + brought))
-    figures.append((wording.period(account.elapsed_s), "of the budget"))
+    figures.append((wording.period(account.elapsed_s), "spent"))
     return figures + page.spending_figures(Usage.of(account.requests).cost)
 
 
@@ -208,10 +208,12 @@ def _environment(account: Account) -> list[tuple[str, str]]:
     device, summary = account.device, account.summary
     versions = (device.versions if device else {}) | summary.versions
     ceilings = dict.fromkeys(shape.ceilings for shape in account.shapes if shape.ceilings)
+    origins = "; ".join(dict.fromkeys(each.origin for each in account.folder.recalled))
     lines = [
         ("device", account.folder.device or ""),
         ("backend", summary.backend),
         *(("ceilings", wording.ceilings(each)) for each in ceilings),
         ("versions", "; ".join(f"{name} {version}" for name, version in versions.items())),
+        ("library", origins and f"it started also from earlier winners, at {origins}"),
     ]
     return [(label, text) for label, text in lines if text]

@@ -27,14 +27,15 @@ class Outcome:
 
     @property
     def speedup(self) -> float | None:
-        return self.job.objective if self.job.state is State.DONE else None
+        """The summary's, since the run may have gone on by itself."""
+        return self.summary.speedup if self.job.state is State.DONE else None
 
     @property
     def word(self) -> str:
         if self.job.state is not State.DONE:
             return self.job.state.value
         verdicts = {entry.verdict for entry in self.summary.entries}
-        return (verdicts.pop() or "done") if len(verdicts) == 1 else "mixed"
+        return (verdicts.pop() or "no winner") if len(verdicts) == 1 else "mixed"
 
 
 @dataclass(frozen=True)
@@ -97,9 +98,12 @@ class Comparison:
         if (best := self.groups[0].range) is None:
             return text
         where = " ".join(map("{}={}".format, self.keys, self.groups[0].values))
-        text += f"; {where} leads, at " if where else "; the speedup is "
-        seeds = f" ({best.low:.3f} to {best.high:.3f} over {len(best.dots)} jobs)"
-        return f"{text}{best.centre:.3f}×{seeds * (len(best.dots) > 1)}"
+        text += f"; the highest speedup is {best.centre:.3f}×, at {where}" * bool(where)
+        text += f"; the speedup is {best.centre:.3f}×" * (not where)
+        if len(best.dots) > 1:
+            text += f" ({best.low:.3f} to {best.high:.3f} over {len(best.dots)} seeds)"
+        close = sum(each.range.high >= best.low for each in self.groups[1:] if each.range)
+        return f"{text}, which overlaps {counted(close, 'other row')}" if close else text
 
     @property
     def failures(self) -> list[tuple[str, int]]:
@@ -140,7 +144,7 @@ def sweep_page(
 def _figures(summaries: Sequence[Summary]) -> list[tuple[str, str]]:
     cost = sum((each.llm for each in summaries), Cost())
     return [
-        (f"{len(summaries):,}", "jobs"),
+        (f"{len(summaries):,}", "job" + "s" * (len(summaries) != 1)),
         (f"{sum(each.trials for each in summaries):,}", "trials"),
         (wording.period(sum(each.elapsed_s for each in summaries)), "over all the jobs"),
         *page.spending_figures(cost),

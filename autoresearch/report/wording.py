@@ -148,7 +148,7 @@ def details(findings: Findings) -> list[tuple[str, str]]:
         lines.append(("memory", f"{findings.peak_bytes / 1e6:.4g} MB a call; repeats {repeats}"))
     if used := resources(findings.resources):
         lines.append(("compiled", used))
-    lines.append(("checked", f"{len(findings.cases)} sizes, against float64"))
+    lines.append(("checked", f"{counted(len(findings.cases), 'size')}, against float64"))
     return lines
 
 
