@@ -80,6 +80,8 @@ class Trace:
     """What the outputs come in, unless that is a plain tuple."""
     tf32: bool = False
     """Whether the framework itself computes a step in TF32."""
+    chooses: bool = True
+    """Whether a step may give the places of some values, as a sort or an argmax does."""
 
 
 class Jitter(Protocol):

@@ -25,6 +25,8 @@ class Domain:
     """A value apart from the rest, such as -100 or -inf, which JSON has no number for."""
     special_share: float = 0.0
     order: Literal["any", "ascending", "permutation"] = "any"
+    large: float = 1.0
+    """How many times the example's values the large ones are."""
 
 
 @dataclass(frozen=True)
@@ -70,8 +72,8 @@ class Plain:
     sizes: tuple[Size, ...]
     terms: tuple[Term, ...]
     tf32: bool = False
-    large: float = 1.0
-    """How many times the example's values the large ones are."""
+    chooses: bool = True
+    """As in `Trace`."""
     separable: bool = False
     """Whether each row of the outputs depends only on the same row of the inputs."""
 

@@ -17,14 +17,14 @@ def scalar(values: Values, domain: Domain) -> float:
     return math.copysign(values.scalar(abs(domain.mean), domain.low, domain.high), domain.mean)
 
 
-def array(values: Values, one: Input, sizes: Sizes, large: float) -> Array:
+def array(values: Values, one: Input, sizes: Sizes) -> Array:
     assert one.axes is not None
     assert one.dtype is not None
     xp, domain = values.xp, one.domain
     shape = tuple(evaluate_axis(axis, sizes) for axis in one.axes)
     count = math.prod(shape)
     if one.dtype in DTYPES:
-        drawn = _floats(values, one, count, large)
+        drawn = _floats(values, one, count)
     else:
         drawn = _integers(values, domain, count, sizes)
     if domain.order == "ascending":
@@ -47,6 +47,8 @@ def whole_range(domain: Domain, sizes: Sizes) -> tuple[int, int]:
 
 def nudged(one: Input, element: float, sizes: Sizes) -> float:
     domain = one.domain
+    if one.dtype == "bool":
+        return not element
     if domain.order != "any" or (domain.special is not None and element == float(domain.special)):
         return element
     if one.dtype not in DTYPES:
@@ -56,14 +58,13 @@ def nudged(one: Input, element: float, sizes: Sizes) -> float:
     return min(max(moved, _or(domain.low, moved)), _or(domain.high, math.inf))
 
 
-def _floats(values: Values, one: Input, count: int, large: float) -> Array:
+def _floats(values: Values, one: Input, count: int) -> Array:
     """In float32, and in place, since an input may be many gigabytes."""
     domain, xp = one.domain, values.xp
     # Scaled up in every layer, a module's weights would only overflow.
     scaled = one.attribute is None and values.distribution in ("large", "small", "negative")
-    drawn = values.array(
-        (count,), large=large if scaled else 1, small=_SMALL if scaled else 1, dtype="float32"
-    )
+    small = _SMALL if scaled else 1
+    drawn = values.array((count,), large=domain.large, small=small, dtype="float32")
     if scaled and domain.spread:
         drawn *= math.hypot(domain.mean, domain.spread)
     else:
@@ -75,6 +76,8 @@ def _floats(values: Values, one: Input, count: int, large: float) -> Array:
         drawn = -xp.abs(drawn)
     largest = DTYPES[str(one.dtype)].largest
     low, high = _or(domain.low, -largest), _or(domain.high, largest)
+    if low > 0:  # Small values would otherwise all be the same.
+        drawn[drawn < low] += low
     drawn[drawn < low] = low
     drawn[drawn > high] = high
     return drawn

@@ -14,13 +14,13 @@ import msgspec
 
 from autoresearch.backend import Arrays, Backend, Run
 from autoresearch.custom import drawing, tolerance
-from autoresearch.custom.definition import EAGER, NAME, Definition, Plain
+from autoresearch.custom.definition import EAGER, NAME, Definition, Input, Plain
 from autoresearch.custom.source import executed, needed_for
 from autoresearch.dtypes import DTYPES
 from autoresearch.kernel import Kernel
 from autoresearch.loader import Loaded
 from autoresearch.operations import Blank, Jitter, Operation
-from autoresearch.store.folder import TASK_DEFINITION, TASK_SOURCE
+from autoresearch.store.files import TASK_DEFINITION, TASK_SOURCE
 from autoresearch.task import (
     Array,
     Constant,
@@ -133,7 +133,7 @@ class PlainTask(CustomTask):
 
     def generate(self, values: Values) -> tuple[Any, ...]:
         return tuple(
-            drawing.array(values, one, self.sizes, self.plain.large)
+            drawing.array(values, one, self.sizes)
             if one.axes is not None
             else drawing.scalar(values, one.domain)
             if one.literal is None
@@ -179,10 +179,12 @@ class PlainTask(CustomTask):
 
     def shrunk(self, elements: int, flops: int) -> Self:
         """With no array larger than that, if the sizes allow. Rows stay long, and become few."""
-        small = self
+        small, floor = self, self.resized(self.valid(dict.fromkeys(self.size_names, 1)))
+        # Where fixed weights alone are too many, that is no reason to leave a single row.
+        elements, flops = max(elements, floor.largest), max(flops, 4 * floor.flops)
         while small.largest > elements or small.flops > flops:
             sizes = small.sizes
-            cuts = {name: self.valid(sizes | {name: size * 2 // 3}) for name, size in sizes.items()}
+            cuts = {n: self.valid(sizes | {n: size * 2 // 3 or 1}) for n, size in sizes.items()}
             able = [name for name in sizes if cuts[name] != sizes]
             if not able:
                 break
@@ -201,9 +203,8 @@ class PlainTask(CustomTask):
 
     def _expected(self, inputs: Sequence[Any], *, careful: bool) -> tuple[Expected, ...]:
         arrays, _ = _loaded(self.backend, self.definition.baselines[0])
-        dtypes = [output.dtype for output in self.plain.outputs]
         evaluate = functools.partial(self.evaluate, inputs)
-        return tolerance.expected(arrays, evaluate, dtypes, careful=careful)
+        return tolerance.expected(arrays, evaluate, self.plain, careful=careful)
 
 
 @functools.lru_cache(256)
@@ -244,16 +245,14 @@ def _loaded(backend: Backend, source: str) -> tuple[Arrays, Operation]:
 
 @functools.lru_cache(256)
 def _inputs(plain: Plain, dtype: str) -> tuple[Operand | Scalar | Constant, ...]:
-    return tuple(
-        Operand(
-            one.name, one.axes, _marked(one.dtype, dtype), rolls=one.domain.order != "ascending"
-        )
-        if one.axes is not None
-        else Scalar(one.name)
-        if one.literal is None
-        else Constant(one.name, one.literal)
-        for one in plain.inputs
-    )
+    return tuple(_declared(one, dtype) for one in plain.inputs)
+
+
+def _declared(one: Input, dtype: str) -> Operand | Scalar | Constant:
+    if one.axes is None:
+        return Scalar(one.name) if one.literal is None else Constant(one.name, one.literal)
+    rolls = one.domain.order != "ascending"
+    return Operand(one.name, one.axes, _marked(one.dtype, dtype), rolls=rolls)
 
 
 def _marked(own: str | None, usual: str) -> str | None:

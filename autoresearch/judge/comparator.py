@@ -40,7 +40,8 @@ class Target:
         masks = expected.written, expected.undefined
         if dtype not in DTYPES:
             value = xp.astype(expected.value, xp.float64)
-            return cls(value, xp.full_like(value, _OF_A_WHOLE), math.inf, False, *masks)
+            unit = xp.full_like(value, _OF_A_WHOLE) + expected.granted
+            return cls(value, unit, math.inf, False, *masks)
         kind, single = DTYPES[dtype], DTYPES["float32"].epsilon
         relative = kind.epsilon + single * expected.roundings
         value = _saturated(xp, expected.value, kind.largest)

@@ -142,7 +142,7 @@ class Referee:
         ready = [] if shift else self._hand.targets
         return self._reference.complaint(inputs, outputs, lambda: self._library(inputs), ready)
 
-    def _library(self, inputs: list[Any]) -> list[Array]:
+    def _library(self, inputs: list[Any]) -> list[Array] | None:
         workload = self._hand.workload
         framework = catalogue.baselines(self._backend, workload)[0]
         run = Loaded(framework, {}).bind(Candidate(framework, {}), workload)
@@ -152,5 +152,10 @@ class Referee:
         )
         run = with_mutable_inputs(run, workload)
         given = workload.arguments(arrays, self._hand.scalars)
-        result = self._backend.call(run, given, library=True).result()
+        try:
+            result = self._backend.call(run, given, library=True).result()
+        except Exception:
+            if workload.own_baselines:  # The user's code need not run at each size that we try.
+                return None
+            raise
         return list(result) if isinstance(result, tuple) else [result]

@@ -49,10 +49,10 @@ class Reference:
         self,
         inputs: list[Array],
         outputs: list[Array],
-        library: Callable[[], list[Array]],
+        library: Callable[[], list[Array] | None],
         ready: Iterable[Chunk] = (),
     ) -> str | None:
-        """What is wrong with `outputs`. `library` gives the framework's own.
+        """What is wrong with `outputs`. `library` gives the framework's own, if it has any.
 
         `ready` are the chunks for these inputs, if they were kept.
         """
@@ -60,8 +60,10 @@ class Reference:
         if all(account.within() for account in errors):
             return None
         # These two can only widen the limits, so they are needed only now.
-        errors, allowances = self._errors([outputs, library()], self.chunks(inputs, careful=True))
-        for operand, account, allowance in zip(workload.results, errors, allowances, strict=True):
+        answers = [outputs, *filter(None, [library()])]
+        errors, *allowances = self._errors(answers, self.chunks(inputs, careful=True))
+        for at, (operand, account) in enumerate(zip(workload.results, errors, strict=True)):
+            allowance = allowances[0][at] if allowances else None
             if not account.within(allowance):
                 return f"`{operand.name}` {account.complaint(workload.shape(operand), allowance)}"
         return None

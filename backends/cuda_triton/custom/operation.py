@@ -51,6 +51,7 @@ class TorchOperation:
             [count for step in all_steps if (count := steps.flops(step))],
             "none" if plain else "dict" if isinstance(result, dict) else "sequence",
             any(map(_is_tf32, all_steps)),
+            any(map(steps.is_choice, all_steps)),
         )
 
     def evaluate(
