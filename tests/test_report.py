@@ -20,13 +20,20 @@ from autoresearch.report.chart import progress_chart
 from autoresearch.store.sweep import Job, State, keep_command, keep_job
 from autoresearch.trial import Status
 
-from . import scripted_judge
+from . import scripted_judge, test_model, test_whole_model
 from .pages import MARKUP, RUN, SOFTMAX, Page, eventful_run, make_night, search
 from .scripted_judge import kernel
-from .support import ROOT
+from .support import ROOT, summary
 
 pytestmark = pytest.mark.usefixtures("scripted_search")
+script, gguf_model = test_whole_model.script, test_model.model
 SWEEP = Path("s")
+PROBLEM = """import torch
+class Model(torch.nn.Module):
+    def forward(self, x): return x.relu()
+def get_inputs(): return [torch.randn(8, 64)]
+def get_init_inputs(): return []
+"""
 
 
 def report(folder=RUN):
@@ -36,6 +43,16 @@ def report(folder=RUN):
 def tsv(folder):
     with (folder / "results.tsv").open(encoding="utf-8", newline="") as file:
         return list(csv.DictReader(file, delimiter="\t"))
+
+
+def configuration(folder):
+    return yaml.safe_load((folder / "config.yaml").read_text())
+
+
+def repeated():
+    assert main([*Page().commands[0], "run=again"]) == 0
+    assert Page(Path("again")).text["verdict"] == Page().text["verdict"]
+    return configuration(Path("again"))
 
 
 def at_trial(monkeypatch, number, action):
@@ -52,6 +69,7 @@ def at_trial(monkeypatch, number, action):
 
 def test_the_page_tells_the_whole_run_and_needs_only_its_folder(capfd):
     eventful_run()
+    assert "half a file" in Page().text["lineage"]
     moved = RUN.rename("a b, é")
     (moved / "report.html").unlink()
     capfd.readouterr()
@@ -117,14 +135,53 @@ def test_the_pages_command_repeats_the_run(words):
     Path("a ${b}").mkdir()
     assert search(*words) == 0
     Path("start.py").unlink()
-    assert main([*Page().commands[0], "run=again"]) == 0
-    assert Page(Path("again")).text["verdict"] == Page().text["verdict"]
-    assert Path("again/config.yaml").read_text() == (RUN / "config.yaml").read_text()
+    assert repeated() == configuration(RUN)
+
+
+def test_it_repeats_a_whole_model_without_the_library(script):
+    assert test_whole_model.model("model.prompt=12", "model.phases=decode") == 0
+    assert "library=off" in Page().commands[0]
+    assert repeated() == configuration(RUN)
+
+
+def test_it_repeats_a_gguf_file(gguf_model):
+    assert gguf_model("tokens=[1,8]") == 0
+    assert repeated() == configuration(RUN)
+
+
+@pytest.mark.slow
+@pytest.mark.triton
+@pytest.mark.parametrize(
+    "words",
+    [
+        ["task=custom", "task.path=level1/7_Relu.py", "task.x_0=[4,16]"],
+        ["task=kernelbench", "task.path=.", "task.level=1", "task.problem=7"],
+    ],
+)
+def test_it_repeats_a_users_task_whose_file_has_gone(words):
+    Path("level1").mkdir()
+    Path("level1/7_Relu.py").write_text(PROBLEM)
+    Path("k.py").write_text(kernel(2))
+    assert main([*words, "backend=cuda_triton", "start=k.py", f"run={RUN}"]) == 0
+    shutil.rmtree("level1")
+    expected = configuration(RUN)
+    expected["task"]["path"] = str(RUN.absolute() / "custom-task.py")
+    assert repeated() == expected
+
+
+def test_a_proof_that_is_cut_short_claims_nothing(script):
+    def stop(_):
+        raise KeyboardInterrupt
+
+    script.on_build = stop
+    assert test_whole_model.model() == 130
+    assert Page().text["verdict"].startswith("the model has not been proved")
+    assert summary(RUN)["state"] == "stopped"
 
 
 def test_a_folders_configuration_cannot_put_a_class_in_the_command():
     search()
-    stored = yaml.safe_load((RUN / "config.yaml").read_text())
+    stored = configuration(RUN)
     stored["task"]["_target_"], stored["hydra"] = "os.system", {"searchpath": ["."]}
     (RUN / "config.yaml").write_text(yaml.safe_dump(stored))
     assert report() == 0
@@ -231,7 +288,7 @@ def test_a_sweep_has_a_row_for_its_seeds_and_counts_only_what_is_done(capfd):
         [f"'={MARKUP}", "1", "", "", "", "1 failed"],
     ]
     page = Page(SWEEP)
-    ending = "4.000×, at key=a (2.000 to 8.000 over 2 seeds); provisional, since the sweep has 1 job"
+    ending = "key=a has the highest speedup, 4.000× (2.000 to 8.000 over 2 seeds); provisional"
     assert ending in page.text["verdict"]
     assert ending in capfd.readouterr().out
     assert "because of b" in page.text["failures"]
@@ -240,9 +297,12 @@ def test_a_sweep_has_a_row_for_its_seeds_and_counts_only_what_is_done(capfd):
 
 
 def test_a_sweep_says_when_its_leader_is_not_clear():
-    keep_sweep(("a", State.DONE, 1.1), ("a", State.DONE, 1.3), ("b", State.DONE, 1.15))
+    keep_sweep(*[(f"/k/{name}.py", State.DONE, x) for name, x in (("a", 1), ("a", 4), ("b", 1.5))])
     assert report(SWEEP) == 0
-    assert Page(SWEEP).text["verdict"].endswith(", which overlaps 1 other row.")
+    assert Page(SWEEP).text["verdict"] == (
+        "3 jobs: 3 faster; key=a.py has the highest speedup, 2.000× (1.000 to 4.000 over 2 seeds), "
+        "which overlaps 1 other row."
+    )
 
 
 def test_a_sweeps_page_links_its_jobs_and_follows_one_that_went_on():

@@ -50,7 +50,7 @@ def report(arguments: Arguments) -> int:
 @contextlib.contextmanager
 def reporting(folder: RunFolder, display: Display | None = None) -> Iterator[Publish]:
     """Publishes a run's results. However the run ends, its page is not left saying that it runs."""
-    state = None
+    state, rewrites = None, len(folder.rewrites.records)
 
     def publish_and_report(result: Result, with_report: bool) -> None:
         nonlocal state
@@ -65,7 +65,8 @@ def reporting(folder: RunFolder, display: Display | None = None) -> Iterator[Pub
     try:
         yield publish_and_report
     finally:
-        if state is State.RUNNING:
+        turned_away = state is None and len(folder.rewrites.records) > rewrites
+        if state is State.RUNNING or turned_away:
             with contextlib.suppress(OSError, UsageError):  # The run's own failure matters more.
                 write(Account(folder, running=False), with_chart=False)
 

@@ -93,7 +93,7 @@ def _of_model(account: Account, survey: Survey) -> Lead:
     proof, is_proved = stored_proof(account.folder.path), account.summary.model.proved
     passed = any(shape.pedigree.winner for shape in account.shapes)
     return Lead(
-        survey.description,
+        f"{proof.scenario.source}: {survey.description}" if proof else survey.description,
         whole_model.verdict_of(proof, passed=passed, is_proved=is_proved),
         proof.verdict if proof and is_proved else None,
         [] if survey.measured else [whole_model.ESTIMATED],

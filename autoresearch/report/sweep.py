@@ -1,6 +1,7 @@
 """Compares a sweep's jobs: one row for those that differ only in their seed."""
 
 import collections
+import os
 import statistics
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -24,6 +25,12 @@ class Outcome:
     job: Job
     summary: Summary
     has_page: bool
+    settings: dict[str, str]
+    """Those that tell it from the other jobs, as they are shown."""
+
+    @property
+    def label(self) -> str:
+        return _spelt(self.settings.items()) or self.job.name
 
     @property
     def speedup(self) -> float | None:
@@ -74,13 +81,14 @@ class Comparison:
     def __init__(self, sweep: Sweep) -> None:
         self.sweep = sweep
         self.keys = [key for key in sweep.varied if key != _SEED]
-        self.outcomes = [_outcome(sweep, job) for job in sweep.jobs]
+        shared = {key: _shared_folder(sweep, key) for key in sweep.varied}
+        self.outcomes = [_outcome(sweep, job, shared) for job in sweep.jobs]
         alike = collections.defaultdict(list)
         for outcome in self.outcomes:
             alike[tuple(outcome.job.settings.get(key, "") for key in self.keys)].append(outcome)
         groups = [
-            Group(tuple(one_line(value, _LONGEST_VALUE) for value in values), outcomes)
-            for values, outcomes in alike.items()
+            Group(tuple(outcomes[0].settings[key] for key in self.keys), outcomes)
+            for outcomes in alike.values()
         ]
         self.groups = sorted(groups, key=lambda group: -group.range.centre if group.range else 0)
 
@@ -97,9 +105,9 @@ class Comparison:
         text = f"{counted(len(self.outcomes), 'job')}: {_tally(self.outcomes)}"
         if (best := self.groups[0].range) is None:
             return text
-        where = " ".join(map("{}={}".format, self.keys, self.groups[0].values))
-        text += f"; the highest speedup is {best.centre:.3f}×, at {where}" * bool(where)
-        text += f"; the speedup is {best.centre:.3f}×" * (not where)
+        where = _spelt(zip(self.keys, self.groups[0].values, strict=True))
+        text += f"; {where} has the highest speedup, " if where else "; the speedup is "
+        text += f"{best.centre:.3f}×"
         if len(best.dots) > 1:
             text += f" ({best.low:.3f} to {best.high:.3f} over {len(best.dots)} seeds)"
         close = sum(each.range.high >= best.low for each in self.groups[1:] if each.range)
@@ -151,12 +159,26 @@ def _figures(summaries: Sequence[Summary]) -> list[tuple[str, str]]:
     ]
 
 
-def _outcome(sweep: Sweep, job: Job) -> Outcome:
+def _shared_folder(sweep: Sweep, key: str) -> str:
+    """What the key's values begin with, if they are paths."""
+    start = os.path.commonprefix([job.settings.get(key, "") for job in sweep.jobs])
+    return start[: start.rfind("/") + 1] if start.startswith("/") else ""
+
+
+def _outcome(sweep: Sweep, job: Job, shared: Mapping[str, str]) -> Outcome:
+    settings = {
+        key: one_line(job.settings.get(key, "").removeprefix(folder), _LONGEST_VALUE)
+        for key, folder in shared.items()
+    }
     try:
         summary = Summary.of(sweep.folder(job))
     except UsageError as error:  # The other jobs are worth reading.
         summary = Summary(warnings=[str(error)])
-    return Outcome(job, summary, (sweep.folder(job) / page.PAGE).is_file())
+    return Outcome(job, summary, (sweep.folder(job) / page.PAGE).is_file(), settings)
+
+
+def _spelt(settings: Iterable[tuple[str, str]]) -> str:
+    return " ".join(f"{key}={value}" for key, value in settings)
 
 
 def _tally(outcomes: Iterable[Outcome]) -> str:
