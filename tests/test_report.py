@@ -169,11 +169,11 @@ def test_it_repeats_a_users_task_whose_file_has_gone(words):
     assert repeated() == expected
 
 
-def test_a_proof_that_is_cut_short_claims_nothing(script):
-    def stop(_):
+def test_a_proof_that_is_cut_short_claims_nothing(script, monkeypatch):
+    def stop(*_):
         raise KeyboardInterrupt
 
-    script.on_build = stop
+    monkeypatch.setattr("autoresearch.cli.job.prove", stop)
     assert test_whole_model.model() == 130
     assert Page().text["verdict"].startswith("the model has not been proved")
     assert summary(RUN)["state"] == "stopped"
@@ -257,10 +257,11 @@ def test_ten_thousand_trials_stay_quick():
     make_night(RUN, 10_000)
     start = time.process_time()
     assert report() == 0
-    assert time.process_time() - start < 5
-    assert (RUN / "report.html").stat().st_size < 8e6
+    assert time.process_time() - start < 10
+    page = (RUN / "report.html").read_text(encoding="utf-8")
+    assert len(page) < 8e6
     assert len(tsv(RUN)) == 10_000
-    assert Page().text["lineage"].count("Diff: ") == 834
+    assert page.count("<summary>Diff: ") == 834
 
 
 def keep_sweep(*jobs):

@@ -10,7 +10,7 @@ from typing import Any
 import yaml
 
 from autoresearch import catalogue, shipped
-from autoresearch.cli import custom, resume, shapes
+from autoresearch.cli import resume, shapes
 from autoresearch.cli.arguments import STORED_PATHS, literal
 from autoresearch.errors import UsageError
 from autoresearch.store.files import TASK_SOURCE
@@ -18,6 +18,7 @@ from autoresearch.store.folder import RunFolder, stored_inventory
 from autoresearch.store.sweep import Sweep
 
 _CHOSEN = ("task", "backend")
+_GROUPS = (*_CHOSEN, *resume.CHANGEABLE, "judge", "model")
 _OF_A_FILE = ("task.dtype=", "task.strict=")
 _PLAIN = re.compile(r"[A-Za-z][\w./:+-]*", re.ASCII)
 _KEY = re.compile(r"[^\W\d_]\w*")
@@ -84,18 +85,17 @@ def _shipped_hashes(stored: Mapping[str, Any]) -> list[str]:
 
 
 def _settings(stored: Mapping[str, Any]) -> Iterator[str]:
-    """Those that are not the defaults. Only keys of ours are given, and so never a `_target_`."""
+    """Those that are not the defaults. A `_target_` is never among them."""
     for group, values in stored.items():
         if group == "seed":
             yield f"seed={_value(values)}"
-        if not isinstance(values, dict) or not (shipped.CONF / str(group)).is_dir():
+        if not isinstance(values, dict) or group not in _GROUPS:
             continue
         name = values["name"] if group in _CHOSEN else "default"
         if group in _CHOSEN:
             yield f"{group}={_value(name)}"
-        defaults = _defaults(group, name)
-        if custom.is_custom(defaults):  # Its file decides what further keys it has.
-            defaults = {key: None for key in map(str, values) if _KEY.fullmatch(key)} | defaults
+        keys = filter(_KEY.fullmatch, map(str, values))
+        defaults = _defaults(group, name) or dict.fromkeys(keys)
         for key, usual in defaults.items():
             if key not in ("name", "_target_") and (value := values.get(key, usual)) != usual:
                 is_path = f"{group}.{key}" in STORED_PATHS and isinstance(value, str)
@@ -103,9 +103,10 @@ def _settings(stored: Mapping[str, Any]) -> Iterator[str]:
 
 
 def _defaults(group: str, name: str) -> dict[str, Any]:
-    if not group.isidentifier() or name not in shipped.names(group):
+    """None of a task that comes from the user's file, or of an option that is not installed."""
+    if (file := shipped.files(group).get(name)) is None:
         return {}
-    defaults: dict[str, Any] = yaml.safe_load((shipped.CONF / group / f"{name}.yaml").read_bytes())
+    defaults: dict[str, Any] = yaml.safe_load(file.read_bytes())
     return defaults | {shapes.SHAPES: None} if group == "task" else defaults
 
 

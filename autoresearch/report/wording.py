@@ -107,7 +107,8 @@ def spending(cost: Cost) -> str:
 
 
 def usage(used: Usage) -> str:
-    return f"{used.replies} replies to {used.requests} requests; {spending(used.cost)}"
+    replies = "1 reply" if used.replies == 1 else f"{used.replies} replies"
+    return f"{replies} to {counted(used.requests, 'request')}; {spending(used.cost)}"
 
 
 def details(findings: Findings) -> list[tuple[str, str]]:
