@@ -43,7 +43,7 @@ def test_the_parent_loads_no_framework(tmp_path, backend):
     )
     command = [sys.executable, "-c", script]
     done = subprocess.run(command, cwd=tmp_path, env=environment(), capture_output=True, text=True)
-    assert done.stdout.split() == ["2", "set()"], done.stderr
+    assert done.stdout.splitlines()[-1] == "2 set()", done.stderr
 
 
 def test_the_wheel_holds_everything_under_one_name_and_searches(tmp_path):

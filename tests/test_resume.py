@@ -27,6 +27,8 @@ def lines(folder):
 @contextlib.contextmanager
 def started(*words, cwd, **variables):
     options = {"stdout": subprocess.PIPE, "text": True, "env": environment(**variables)}
+    # A background shell ignores Ctrl-C, and children inherit that unless it is handled here.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     with psutil.Popen(command(*words), cwd=cwd, **options) as process:
         try:
             yield process
