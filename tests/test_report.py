@@ -2,6 +2,7 @@
 
 import csv
 import json
+import re
 import shutil
 import time
 from pathlib import Path
@@ -21,7 +22,7 @@ from autoresearch.store.sweep import Job, State, keep_command, keep_job
 from autoresearch.trial import Status
 
 from . import scripted_judge, test_model, test_whole_model
-from .pages import MARKUP, RUN, SOFTMAX, Page, eventful_run, make_night, search
+from .pages import MARKUP, RUN, SOFTMAX, Page, eventful_run, make_night, search, submit
 from .scripted_judge import kernel
 from .support import ROOT, summary
 
@@ -92,10 +93,13 @@ def test_the_page_tells_the_whole_run_and_needs_only_its_folder(capfd):
 
 
 def test_a_wrong_kernel_never_shows_its_speed():
-    assert search(source=kernel(7, fault="full")) == 1
-    page = Page()
-    assert page.text["verdict"] == "no kernel has passed the full check, in 1 trial."
-    assert "7.000×" not in page.text[None]
+    search()
+    assert submit(kernel(7, fault="full", gains=(1, 1.01, 1.02, 1.03)), "skip the tail") == 1
+    assert Page().text["verdict"].startswith("faster: 2.000×")
+    assert "2 only timed briefly" in Page().text["progress"]
+    assert not re.search(r"7\.\d+×", Page().text[None])
+    assert search(source=kernel(7, fault="full"), run="other") == 1
+    assert Page(Path("other")).text["verdict"] == "no kernel has passed the full check, in 1 trial."
 
 
 def test_the_page_is_provisional_until_the_run_has_finished(monkeypatch, capfd):

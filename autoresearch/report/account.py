@@ -137,6 +137,12 @@ class Shape:
         last = self.decisions.get(trial.number, trial)
         return None if last.status is Status.OK else last
 
+    def speed(self, trial: Trial) -> float | None:
+        """By its brief timing. None if it failed, or the full tier has only failed its kernel."""
+        member = self.pedigree.members[trial.source_hash]
+        wrong = self.fault(trial) or (member.rejection and not member.verified)
+        return None if wrong else trial.speedup
+
 
 class Account:
     def __init__(self, folder: RunFolder, *, running: bool) -> None:

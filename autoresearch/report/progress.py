@@ -38,9 +38,9 @@ class Progress:
             time, decided = trial.elapsed_s / seconds, shape.decisions.get(trial.number)
             if shape.fault(trial):
                 found.failed.append(time)
-            elif trial.speedup and trial.number not in kept:
+            elif (speed := shape.speed(trial)) and trial.number not in kept:
                 reverted = decided and decided.decision == "reverted"
-                (found.reverted if reverted else found.tried).append((time, trial.speedup))
+                (found.reverted if reverted else found.tried).append((time, speed))
         for trial, verdict in shape.pedigree.kept:
             if verdict.findings and (measured := verdict.findings.measurement):
                 found.kept.append((verdict.elapsed_s / seconds, measured.speedup, trial.number))

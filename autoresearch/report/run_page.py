@@ -165,7 +165,7 @@ def _decisions(shape: Shape) -> Table:
 
 
 def _fastest(shape: Shape) -> Table:
-    timed = (trial for trial in shape.trials if trial.speedup and not shape.fault(trial))
+    timed = filter(shape.speed, shape.trials)
     rows: list[tuple[str, ...]] = [
         (str(t.number), t.kernel, wording.settings(t.params), f"{t.speedup:.3f}×")
         for t in heapq.nlargest(_FASTEST_SHOWN, timed, key=lambda trial: trial.speedup or 0)

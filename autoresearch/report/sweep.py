@@ -161,8 +161,8 @@ def _figures(summaries: Sequence[Summary]) -> list[tuple[str, str]]:
 
 def _shared_folder(sweep: Sweep, key: str) -> str:
     """What the key's values begin with, if they are paths."""
-    start = os.path.commonprefix([job.settings.get(key, "") for job in sweep.jobs])
-    return start[: start.rfind("/") + 1] if start.startswith("/") else ""
+    folders = [os.path.dirname(job.settings.get(key, "")) for job in sweep.jobs]
+    return f"{os.path.commonpath(folders)}/" if all(map(os.path.isabs, folders)) else ""
 
 
 def _outcome(sweep: Sweep, job: Job, shared: Mapping[str, str]) -> Outcome:
