@@ -65,3 +65,18 @@ def test_the_wheel_holds_everything_under_one_name_and_searches(tmp_path):
     command = [sys.executable, "-m", "autoresearch", *SMALL_RMSNORM, "budget.trials=1", "run=r"]
     subprocess.run(command, cwd=tmp_path, env=os.environ | {"PYTHONPATH": str(site)}, check=True)
     assert summary(tmp_path / "r")["best"]["time_us"] > 0
+
+
+def test_a_usage_error_waits_for_no_large_library(tmp_path):
+    """They would take it past a second."""
+    large = {"array_api_compat", "gguf", "litellm", "matplotlib", "mlx", "torch"}
+    lines = ["task=gem", "task=gemm task.m=-1", "-m task=gemm,sofmax", "check task=gemm kernel=no"]
+    lines += [f"{name} run=no" for name in ("brief", "submit", "report", "export", "model")]
+    script = (
+        "import sys; from autoresearch.cli.main import main; "
+        f"statuses = {{main(line.split()) for line in {lines}}}; "
+        f"print(statuses, {large} & set(sys.modules))"
+    )
+    command = [sys.executable, "-c", script]
+    done = subprocess.run(command, cwd=tmp_path, env=environment(), capture_output=True, text=True)
+    assert done.stdout.splitlines()[-1] == "{2} set()", done.stderr

@@ -11,7 +11,6 @@ import psutil
 from autoresearch.backend import Arrays, Backend, Ceilings, Compiler, Device, Runtime
 from autoresearch.errors import UsageError
 from autoresearch.exporting import Format
-from autoresearch.numpy_arrays import NumpyArrays
 from autoresearch.task import Task
 
 from . import device
@@ -74,6 +73,8 @@ class CpuC(Backend):
         return device.measure_ceilings()
 
     def arrays(self) -> Arrays:
+        from autoresearch.numpy_arrays import NumpyArrays  # Slow to load.
+
         return NumpyArrays()
 
     def compiler(self) -> Compiler:

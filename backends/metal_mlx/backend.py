@@ -26,7 +26,6 @@ from autoresearch.backend import (
 )
 from autoresearch.errors import UsageError
 from autoresearch.exporting import Format
-from autoresearch.numpy_arrays import NumpyArrays
 from autoresearch.operations import Operations
 from autoresearch.task import Task
 from autoresearch.trial import Status
@@ -88,6 +87,8 @@ class MetalMlx(Backend):
         return measure_ceilings(self.gpu(), dtype)
 
     def arrays(self) -> Arrays:
+        from autoresearch.numpy_arrays import NumpyArrays  # Slow to load.
+
         return NumpyArrays()
 
     def compiler(self) -> Compiler:
