@@ -1,17 +1,21 @@
 """Sweeps in this process, with the scripted judge."""
 
+import re
 import shlex
 from importlib.util import find_spec
 
 import pytest
 import yaml
 
+from autoresearch.backends.cpu_c.backend import CpuC
 from autoresearch.cli.main import main
 from autoresearch.store.sweep import read_sweep
 
 from . import scripted_judge
 from .scripted_judge import kernel
-from .support import SMALL_RMSNORM, cli, summary
+from .scripted_model import InProcess, Script
+from .support import ROOT, SMALL_RMSNORM, cli, summary
+from .test_library import OWN_TASK
 
 pytestmark = pytest.mark.usefixtures("scripted_search")
 BASE = ["-m", "task=rmsnorm", "backend=cpu_c", "run=s"]
@@ -96,6 +100,39 @@ def test_a_list_of_shapes_is_one_job_and_hyperparameters_are_swept(tmp_path, ope
     stored = [yaml.safe_load((sweep.folder(job) / "config.yaml").read_text()) for job in sweep.jobs]
     assert [each["search"]["exploration"] for each in stored] == [0.5, 2]
     assert [job.objective for job in sweep.jobs] == [2, 2]
+
+
+def test_the_users_own_options_of_a_group(tmp_path, opened):
+    (tmp_path / "mine/search").mkdir(parents=True)
+    (tmp_path / "mine/search/greedy.yaml").write_text("defaults: [default, _self_]\nexploration: 0")
+    assert main([*BASE, "start=k.py", "--config-dir", "mine", "search=default,greedy"]) == 0
+    sweep = read_sweep(tmp_path / "s")
+    stored = [yaml.safe_load((sweep.folder(job) / "config.yaml").read_text()) for job in sweep.jobs]
+    assert [each["search"]["exploration"] for each in stored] == [1.5, 0]
+
+
+def test_custom_tasks_and_their_own_sizes(tmp_path, opened):
+    (tmp_path / "1, good.py").write_text(OWN_TASK.format(2))
+    (tmp_path / "2.py").write_text("def (")
+    words = ["-m", "task=custom", "task.path=[12]*.py", "task.rows=2,3", "start=k.py", "run=s"]
+    assert main(words) == 1
+    assert [each.rows for each in opened] == [2, 3]
+    jobs = read_sweep(tmp_path / "s").jobs
+    assert ["syntax error" in job.message for job in jobs] == [False, True] * 2
+
+
+def test_whole_models(tmp_path, monkeypatch):
+    script = Script()
+    monkeypatch.setattr("autoresearch.proof.stage.Child", InProcess)
+    monkeypatch.setattr("autoresearch.proof.vetting._ROUNDS", 8)
+    monkeypatch.setattr(CpuC, "models", lambda _: script)
+    monkeypatch.setattr(scripted_judge, "speed_of", lambda _: 2)
+    words = ["model=org/a", "model=org/b", "model.batch=2", "budget.trials=4", "run=s"]
+    assert main(["-m", "model", "backend=cpu_c", *words]) == 0
+    sweep = read_sweep(tmp_path / "s")
+    assert sweep.varied == ["model"]
+    for job in sweep.jobs:
+        assert job.objective == pytest.approx(summary(sweep.folder(job))["best"]["speedup"])
 
 
 def test_the_jobs_are_compared_over_their_seeds(tmp_path, opened, monkeypatch, capfd):
@@ -184,6 +221,22 @@ def test_optuna_maximises_past_failures_and_resumes(tmp_path, opened, monkeypatc
     assert found["best_value"] == max(job.objective or 0 for job in jobs) > 2
     main(words)
     assert len(opened) == len(rows)
+
+
+MANUAL = (ROOT / "docs/sweeps.md").read_text().replace("\\\n", "")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("line", re.findall(r"(?m)^python -m autoresearch (.*)", MANUAL))
+def test_the_manuals_commands(tmp_path, monkeypatch, line):
+    """Without their launchers, since a test must never reach a real cluster."""
+    if "optuna" in line and not find_spec("optuna"):
+        pytest.skip("needs the optuna extra")
+    monkeypatch.setattr(scripted_judge, "speed_of", lambda _: 2)
+    words = [word for word in shlex.split(line) if not re.match("hydra.launcher|budget", word)]
+    assert main([*words, "budget.trials=1"]) == 0
+    (folder,) = (tmp_path / "sweeps").iterdir()
+    assert {job.objective for job in read_sweep(folder).jobs} == {2}
 
 
 @pytest.mark.slow

@@ -3,9 +3,7 @@
 import contextlib
 import dataclasses
 import hashlib
-import json
 import os
-import statistics
 import traceback
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -24,6 +22,7 @@ from autoresearch.cli.search import search
 from autoresearch.cli.submitit_jobs import EXECUTOR, stopping_when_evicted
 from autoresearch.cli.sweep_axes import Axes
 from autoresearch.errors import UsageError
+from autoresearch.report.account import Summary
 from autoresearch.store.sweep import LOG, Job, Process, State, keep_job, read_job
 
 _VISIBLE = "CUDA_VISIBLE_DEVICES"
@@ -67,7 +66,7 @@ class Runner:
             arguments.on_device = lambda name: keep(device=name)
             GlobalHydra.instance().clear()  # The job is a command like any other, Hydra and all.
             status = (model if arguments.command == "model" else search)(arguments)
-            summary = json.loads((path / "summary.json").read_bytes())
+            summary = Summary.of(path)
         except UsageError as error:
             display.say(f"error: {error}", "red")
             keep(state=State.FAILED, message=" ".join(str(error).split()))
@@ -79,11 +78,11 @@ class Runner:
             raise
         else:
             if status:
-                wrong = summary["verdict"] == "wrong"
+                wrong = summary.verdict == "wrong"
                 cause = "the patched model is wrong" if wrong else "no correct kernel was found"
                 keep(state=State.FAILED, message=cause)
             else:
-                objective = _objective(summary)
+                objective = summary.speedup
                 text = f"{objective:.3f}× the best library" if objective else "untimed"
                 keep(state=State.DONE, message=text, objective=objective)
 
@@ -110,13 +109,3 @@ def is_settled(job: Job, composed: DictConfig) -> bool:
 def _terms(composed: DictConfig) -> str:
     text = "".join(OmegaConf.to_yaml(composed[group]) for group in resume.CHANGEABLE)
     return hashlib.sha256(text.encode()).hexdigest()[:16]
-
-
-def _objective(summary: dict[str, Any]) -> float | None:
-    if summary["task"] == "model":
-        ratios = [summary["best"]["speedup"]]
-    elif "model" in summary:
-        ratios = [total["speedup"] for total in summary["model"]["totals"]]
-    else:
-        ratios = [each["best"]["speedup"] for each in summary.get("workloads", [summary])]
-    return statistics.geometric_mean(ratios) if ratios and all(ratios) else None
