@@ -104,11 +104,11 @@ def test_a_list_of_shapes_is_one_job_and_hyperparameters_are_swept(tmp_path, ope
 
 def test_the_users_own_options_of_a_group(tmp_path, opened):
     (tmp_path / "mine/search").mkdir(parents=True)
-    (tmp_path / "mine/search/greedy.yaml").write_text("defaults: [default, _self_]\nexploration: 0")
+    (tmp_path / "mine/search/greedy.yaml").write_text("defaults: [default, _self_]\nexploration: 1")
     assert main([*BASE, "start=k.py", "--config-dir", "mine", "search=default,greedy"]) == 0
     sweep = read_sweep(tmp_path / "s")
     stored = [yaml.safe_load((sweep.folder(job) / "config.yaml").read_text()) for job in sweep.jobs]
-    assert [each["search"]["exploration"] for each in stored] == [1.5, 0]
+    assert [each["search"]["exploration"] for each in stored] == [1.5, 1]
 
 
 def test_custom_tasks_and_their_own_sizes(tmp_path, opened):
@@ -119,6 +119,9 @@ def test_custom_tasks_and_their_own_sizes(tmp_path, opened):
     assert [each.rows for each in opened] == [2, 3]
     jobs = read_sweep(tmp_path / "s").jobs
     assert ["syntax error" in job.message for job in jobs] == [False, True] * 2
+    (tmp_path / "1, good.py").write_text(OWN_TASK.format(3))
+    main(words)
+    assert "as it was before" in read_sweep(tmp_path / "s").jobs[0].message
 
 
 def test_whole_models(tmp_path, monkeypatch):
@@ -143,10 +146,10 @@ def test_the_jobs_are_compared_over_their_seeds(tmp_path, opened, monkeypatch, c
 
     monkeypatch.setattr(scripted_judge, "speed_of", speed_of)
     assert main([*BASE, "start=k.py", "budget.trials=1", "task.rows=1,2", "seed=0,1"]) == 0
-    assert "task.rows=2 leads" in capfd.readouterr().out
+    shown = (capfd.readouterr().out, (tmp_path / "s/report.html").read_text())
+    assert all("task.rows=2 has the highest" in each for each in shown)
     table = [line.split("\t")[:5] for line in (tmp_path / "s/results.tsv").read_text().splitlines()]
     assert table[1:] == [["2", "2", *["3.000"] * 3], ["1", "2", "2.000", "1.000", "4.000"]]
-    assert "task.rows=2 leads" in (tmp_path / "s/report.html").read_text()
 
 
 def test_a_fault_of_ours_fails_one_job(tmp_path, opened, monkeypatch):

@@ -49,7 +49,7 @@ class Runner:
             if is_settled(known, composed):
                 return
             job = dataclasses.replace(
-                job, number=known.number, terms=_terms(composed), process=Process.own()
+                job, number=known.number, terms=_terms(job, composed), process=Process.own()
             )
             self._attempt(job, overrides)
 
@@ -103,9 +103,14 @@ class Runner:
 
 
 def is_settled(job: Job, composed: DictConfig) -> bool:
-    return job.state is State.DONE and job.terms == _terms(composed)
+    return job.state is State.DONE and job.terms == _terms(job, composed)
 
 
-def _terms(composed: DictConfig) -> str:
+def _terms(job: Job, composed: DictConfig) -> str:
+    """The user's files count, so that a result is never passed off as that of an edited one."""
     text = "".join(OmegaConf.to_yaml(composed[group]) for group in resume.CHANGEABLE)
-    return hashlib.sha256(text.encode()).hexdigest()[:16]
+    digest = hashlib.sha256(text.encode())
+    for key in ("start", "task.path"):
+        with contextlib.suppress(KeyError, OSError):
+            digest.update(Path(job.settings[key]).read_bytes())
+    return digest.hexdigest()[:16]

@@ -60,7 +60,7 @@ class Job:
     """Which of the machine's devices it was given."""
     process: Process | None = None
     terms: str = ""
-    """A digest of the keys that a resume may change. With the same, a job that is done stays so."""
+    """A digest of its files and changeable keys. With the same, a job that is done stays so."""
 
 
 @dataclass(frozen=True)
