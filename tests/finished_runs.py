@@ -23,6 +23,8 @@ from autoresearch.trial import Findings, Measurement, Speedup, Status, Trial, Ve
 
 H100 = Device("H100", True, 1 << 36, ["float32"], ARCHITECTURES["sm90"], {})
 HOST = Device("a host", True, 1 << 32, ["float32"], {"vector_bytes": 32}, {"numpy": "2.0.1"})
+MAC_TRAITS = {"generation": 13, "threadgroup_memory": 32768, "max_threads": 1024}
+EMULATED = Device("no GPU (Metal emulator)", False, 1 << 32, [], MAC_TRAITS, {})
 
 
 @dataclass

@@ -13,6 +13,7 @@ from autoresearch.custom.tasks import example
 from autoresearch.kernel import Kernel
 
 from .finished_runs import (
+    EMULATED,
     H100,
     HOST,
     Won,
@@ -26,6 +27,7 @@ from .finished_runs import (
 )
 from .support import ROOT
 
+DEVICES = {"cpu_c": HOST, "cuda_triton": H100, "metal_mlx": EMULATED}
 WRITTEN = """
 from dataclasses import dataclass
 
@@ -130,7 +132,7 @@ def run_of(folder, backend, definition, kernel, *shapes):
     winners = [
         Won(dataclasses.replace(usual, **each), kernel, 2, "eager") for each in shapes or [{}]
     ]
-    return finished_run(folder / "run", backend, HOST if backend == "cpu_c" else H100, *winners)
+    return finished_run(folder / "run", backend, DEVICES[backend], *winners)
 
 
 @pytest.fixture(scope="module")
@@ -187,3 +189,13 @@ def test_a_module_with_integers_and_a_constant_compiles_whole_on_either_path(tmp
     assert (len(outcomes), set(outcomes.values())) == (6, {"PASSED"}), said
     done = without_us(site, "-c", COMPILED)
     assert done.returncode == 0, done.stderr
+
+
+@pytest.mark.emulator
+@pytest.mark.slow
+def test_plain_mlx_passes_its_tests(tmp_path):
+    files = (ROOT / f"examples/capped_softmax{end}.py" for end in ("", "_metal"))
+    task, kernel = (file.read_text() for file in files)
+    out = exported(run_of(tmp_path, "metal_mlx", defined(tmp_path, "metal_mlx", task), kernel))
+    outcomes, said = checks(out, installed(out, tmp_path / "site"))
+    assert (len(outcomes), set(outcomes.values())) == (4, {"PASSED"}), said

@@ -8,7 +8,6 @@ import tomllib
 import pytest
 
 from autoresearch import catalogue
-from autoresearch.backend import Device
 from autoresearch.cli import config
 from autoresearch.export.best import file_text, standalone
 from autoresearch.export.destination import MANIFEST
@@ -20,6 +19,7 @@ from autoresearch.store.folder import RunFolder
 from autoresearch.trial import Status, Verdict
 
 from .finished_runs import (
+    EMULATED,
     H100,
     HOST,
     Won,
@@ -34,9 +34,7 @@ from .finished_runs import (
 )
 from .support import ROOT
 
-MAC_TRAITS = {"generation": 13, "threadgroup_memory": 32768, "max_threads": 1024}
 FORMATS = ("q4_k", "q8_0")
-EMULATED = Device("no GPU (Metal emulator)", False, 1 << 32, [], MAC_TRAITS, {})
 
 
 def won(backend, task, name, ratio=None, rival="NumPy", /, **settings):
@@ -137,6 +135,31 @@ def test_two_builds_of_one_name_load_side_by_side_and_an_edited_one_does_not(tmp
     assert "do not match the digest" in without_us(tmp_path / "site", "-c", script, *builds).stderr
 
 
+CUDA_CPP = """
+import torch, tuned_rmsnorm as ops
+
+x, weight = torch.randn(3, 64).half(), torch.randn(64).half()
+compiled = torch.compile(ops.rmsnorm, fullgraph=True, backend="aot_eager")
+torch.testing.assert_close(compiled(x, weight, 1e-5), torch.rms_norm(x, [64], weight, 1e-5))
+built = ops._rmsnorm.compile_cuda('extern "C" __global__ void f(__half*) {}', {}, 90)
+assert built.cubin.startswith(b"\\x7fELF")
+"""
+
+
+@pytest.mark.no_gpu
+@pytest.mark.slow
+def test_without_a_card_cuda_cpp_falls_back_and_its_tests_do_not_pass(tmp_path):
+    pytest.importorskip("cuda.bindings")
+    winner = won("cuda_triton", "rmsnorm", "cuda_resident.py", 2, "torch.compile")
+    out = exported(finished_run(tmp_path / "run", "cuda_triton", H100, winner))
+    done = without_us(site := installed(out, tmp_path / "site"), "-c", CUDA_CPP)
+    assert done.returncode == 0, done.stderr
+    outcomes, said = checks(out, site)
+    assert (set(outcomes.values()), "only H100 or its like runs" in said) == ({"FAILED"}, True), (
+        said
+    )
+
+
 @pytest.mark.emulator
 @pytest.mark.slow
 @pytest.mark.parametrize("format", ["package", "kernels"])
@@ -151,7 +174,7 @@ def test_metal_kernels_pass_their_tests_until_one_is_wrong(tmp_path, format):
     outcomes, said = checks(out, site)
     assert (len(outcomes), set(outcomes.values())) == (8, {"PASSED"}), said
     if format == "package":
-        spoil(site / "tuned_kernels/_add_rmsnorm.py", "+ eps", "+ 2 * eps")
+        spoil(site / "tuned_kernels/_add_rmsnorm.py", "+ float(eps)", "+ 2 * float(eps)")
         outcomes, said = checks(out, site, "-k", "hard_values and add_rmsnorm")
         assert set(outcomes.values()) == {"FAILED"}, said
 

@@ -8,6 +8,7 @@ from autoresearch.packages.flavour import Flavour
 class MlxFlavour(Flavour):
     rig = "autoresearch.backends.metal_mlx.export.rig"
     framework = "mlx"
+    operations = "autoresearch.backends.metal_mlx.custom.reading.MlxOperations"
     folder = Path(__file__).parent
 
     def requirements(self, device: Device, imported: Collection[str]) -> list[str]:
