@@ -78,13 +78,13 @@ MODULE = """
 import torch
 
 
-class Threshold(torch.nn.Module):
+class Weighted(torch.nn.Module):
     def __init__(self):
         super().__init__()
         self.norm = torch.nn.LayerNorm(64, bias=False)
 
     def forward(self, x, labels, shift):
-        return x * self.norm.weight, labels + shift
+        return x * self.norm.weight * labels[:, None], labels + shift
 
 
 def example_inputs():
@@ -99,8 +99,9 @@ import triton.language as tl
 @triton.jit
 def scale(x, labels, weight, y, shifted, shift):
     row, col = tl.program_id(0), tl.arange(0, 64)
-    tl.store(y + row * 64 + col, tl.load(x + row * 64 + col) * tl.load(weight + col))
-    tl.store(shifted + row, tl.load(labels + row) + shift)
+    label = tl.load(labels + row)
+    tl.store(y + row * 64 + col, tl.load(x + row * 64 + col) * tl.load(weight + col) * label)
+    tl.store(shifted + row, label + shift)
 
 
 def supports(case, params):
@@ -113,12 +114,13 @@ def run(x, labels, shift, weight):
     return y, shifted
 """
 COMPILED = """
-import torch, tuned_threshold
+import torch, tuned_weighted
 
 x, labels, weight = torch.randn(4, 64), torch.arange(4), torch.randn(64)
-compiled = torch.compile(tuned_threshold.threshold, fullgraph=True, backend="aot_eager")
+compiled = torch.compile(tuned_weighted.weighted, fullgraph=True, backend="aot_eager")
 for x, shift in ((x.double(), 3), (x, 3), (x, 5), (x.clone().requires_grad_(), 3)):
-    torch.testing.assert_close(compiled(x, labels, shift, weight), (x * weight, labels + shift))
+    wanted = x * weight * labels[:, None], labels + shift
+    torch.testing.assert_close(compiled(x, labels, shift, weight), wanted)
 """
 
 
