@@ -34,7 +34,7 @@ def of_run(folder: RunFolder) -> dict[str, str]:
         if (folder.path / "requests").is_dir() and "model" not in stored:
             replay = _command(_where("replay", folder.path))
             commands["To play its replies again, with no model"] = replay
-        commands["To go on with it, add a larger budget.minutes to this"] = _command(run)
+        commands["To go on with it: add a larger budget, if that is spent"] = _command(run)
     return commands | {_REBUILD: _command("report", run)}
 
 
