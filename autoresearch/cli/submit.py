@@ -37,7 +37,7 @@ def submit(arguments: Arguments) -> int:
 
     def job(values: dict[str, Any], overrides: list[str]) -> None:
         # This command's budget is not stored, and a search's does not turn a submission away.
-        given = config.build(values).budget
+        given = config.typed("budget", values["budget"], Budget)
         values = values | {"budget": config.resolved(config.choices("budget")["default"])}
         values = resume.resumed(path, values, [o for o in overrides if not o.startswith("budget")])
         settings = config.build(values)
