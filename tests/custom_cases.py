@@ -110,7 +110,9 @@ CASES = {
         {
             "weights in float16": (
                 "F.scaled_dot_product_attention(q, k, v, is_causal=True)",
-                "((q @ k.mT * q.shape[-1] ** -0.5 + torch.full((q.shape[2], k.shape[2]), -torch.inf).triu(1)).softmax(-1).half().float() @ v)",
+                "((q @ k.mT * q.shape[-1] ** -0.5 "
+                "+ torch.full((q.shape[2], k.shape[2]), -torch.inf).triu(1))"
+                ".softmax(-1).half().float() @ v)",
             )
         },
     ),
@@ -240,7 +242,8 @@ CASES = {
     ),
     "mlp": Case(
         module(
-            "self.norm, self.up, self.down = nn.LayerNorm(256), nn.Linear(256, 1024), nn.Linear(1024, 256)",
+            "self.norm = nn.LayerNorm(256); "
+            "self.up, self.down = nn.Linear(256, 1024), nn.Linear(1024, 256)",
             "return x + self.down(F.silu(self.up(self.norm(x))))",
         ),
         "r(4, 64, 256)",

@@ -8,6 +8,7 @@ from types import SimpleNamespace
 import torch
 
 from autoresearch.backends.cuda_triton.backend import CudaTriton
+from autoresearch.backends.cuda_triton.custom import reading
 from autoresearch.custom.survey import Survey
 from autoresearch.custom.tasks import eager_run, example
 from autoresearch.judge import cases
@@ -19,6 +20,19 @@ from .custom_cases import IMPORTS
 
 BACKEND = CudaTriton()
 _HOST = SimpleNamespace(timed=False)
+
+
+@contextlib.contextmanager
+def undone():
+    """What a survey does to the process that it is meant to have to itself."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    with torch.compiler.set_stance("default"), torch.random.fork_rng([]):
+        yield
+    torch.set_num_threads(threads)
+    torch.set_default_device(None)
+    while reading._hosted:
+        reading._hosted.pop().__exit__(None, None, None)
 
 
 def define(source, dtype=None, function=None):

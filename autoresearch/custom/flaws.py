@@ -19,6 +19,11 @@ _TRIES = 3
 _FEW_ELEMENTS, _TRIES_FOR_FEW = 64, 12
 
 
+def ignoring(name: str) -> Flaw:
+    mend = "leave it out, or give other examples"
+    return Flaw("ignored", f"`{name}` makes no difference that the judge can see: {mend}")
+
+
 class Trial:
     """A workload that is small enough for the host."""
 
@@ -73,7 +78,7 @@ class Trial:
             yield Flaw(
                 "random",
                 "it gives other results for the same inputs: call `.eval()` on a module with "
-                "dropout, and make random values inputs",
+                "dropout, and make random values inputs, or a module's parameters",
             )
             return
         targets = self.targets(inputs, careful=True)
@@ -98,8 +103,7 @@ class Trial:
         yield from self._blind_spots()
 
     def ignored(self, operands: Sequence[Operand]) -> list[Flaw]:
-        mend = "makes no difference that the judge can see: leave it out, or give other examples"
-        return [Flaw("ignored", f"`{o.name}` {mend}") for o in operands if self._ignores(o)]
+        return [ignoring(operand.name) for operand in operands if self._ignores(operand)]
 
     def _ignores(self, operand: Operand) -> bool:
         """Whether the answer for other values of that input passes, in every distribution."""

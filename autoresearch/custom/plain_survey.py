@@ -12,7 +12,7 @@ from autoresearch.backend import Arrays, Backend, Run
 from autoresearch.custom import domains, user_file
 from autoresearch.custom.definition import Definition, Domain, Flaw, Input, Plain
 from autoresearch.custom.drawing import whole_range
-from autoresearch.custom.flaws import Trial
+from autoresearch.custom.flaws import Trial, ignoring
 from autoresearch.custom.sizes import Prober, Shapes
 from autoresearch.custom.source import module_name
 from autoresearch.custom.tasks import PlainTask, eager_run, example
@@ -270,7 +270,24 @@ class PlainSurvey:
         idle = [o.name for o in arrays if o.name in state and small.ignored([o])]
         if idle:
             self._warnings.append(f"the result does not depend on {', '.join(idle)}")
-        return trial.ignored([o for o in arrays if o.name not in state and small.ignored([o])])
+        suspects = [o for o in arrays if o.name not in state and small.ignored([o])]
+        return trial.ignored(suspects) + list(self._ignored_scalars(plain, small))
+
+    def _ignored_scalars(self, plain: Plain, trial: Trial) -> Iterator[Flaw]:
+        """Only those that change no bit in float64: the judge may rightly not see a small `eps`."""
+        workload = trial.workload
+        assert isinstance(workload, PlainTask)
+
+        def matters(at: int, distribution: str) -> bool:
+            inputs, domain = trial.draw(distribution), plain.inputs[at].domain
+            ends = (math.copysign(end or 0, domain.mean) for end in (domain.low, domain.high))
+            calls = ([*inputs[:at], end, *inputs[at + 1 :]] for end in ends)
+            return not trial.same(*map(workload.evaluate, calls))
+
+        for at, one in enumerate(plain.inputs):
+            varies = one.axes is None and one.domain.low != one.domain.high
+            if varies and not any(matters(at, each) for each in DISTRIBUTIONS):
+                yield ignoring(one.name)
 
 
 def _forms(
@@ -278,6 +295,9 @@ def _forms(
 ) -> tuple[list[object], str]:
     """`dtype` takes the place of the one that most of the examples' elements have."""
     blanks = {n: v.blank for n, v in zip(names, values, strict=True) if isinstance(v, Example)}
+    for name, value in zip(names, values, strict=True):
+        if name not in blanks:
+            _literal(name, value)
     if not blanks:
         raise UsageError("its example inputs hold no array")
     elements = Counter[str]()

@@ -93,7 +93,12 @@ class Prober:
             if taken.isdisjoint(part) and (tried := tried + 1) <= _MOST_SUBSETS and moves(part):
                 parts.append(part)
                 taken.update(part)
-        rest = tuple(place for place in places if place not in taken)
+        # Among many square inputs there are too many subsets, but broadcasting suggests these.
+        aligned = collections.defaultdict[int, tuple[_Place, ...]](tuple)
+        for at, axis in (place for place in places if place not in taken):
+            aligned[axis - len(self._blanks[at].shape)] += ((at, axis),)
+        parts += filter(moves, aligned.values())
+        rest = tuple(place for place in places if not any(place in part for part in parts))
         return sorted([*parts, rest] if rest and moves(rest) else parts)
 
     def _added(self, chosen: list[_Variable], wishes: list[dict[_Place, int]]) -> list[_Variable]:

@@ -31,7 +31,8 @@ def needed_for(source: str, names: Iterable[str]) -> str:
     ]:
         kept.update(found)
         wanted.update(name for each in found for name in facts[each].borrowed)
-    return _text(source, [each for each in statements if each in kept])
+    text = _text(source, [each for each in statements if each in kept])
+    return _with_quoted_annotations(text) if "__future__" in imported_packages(source) else text
 
 
 def imported_packages(source: str) -> set[str]:
@@ -63,6 +64,16 @@ def _is_left_out(statement: ast.stmt) -> bool:
     if isinstance(statement, ast.If):
         return ast.unparse(statement.test) == "__name__ == '__main__'"
     return isinstance(statement, ast.ImportFrom) and statement.module == "__future__"
+
+
+def _with_quoted_annotations(source: str) -> str:
+    """In place of `from __future__ import annotations`."""
+    tree = ast.parse(source)
+    for node in ast.walk(tree):
+        for field in ("annotation", "returns"):
+            if (own := getattr(node, field, None)) and not isinstance(own, ast.Constant):
+                setattr(node, field, ast.Constant(ast.unparse(own)))
+    return ast.unparse(tree) + "\n"
 
 
 def _imported(statement: ast.stmt) -> set[str]:

@@ -35,6 +35,8 @@ from autoresearch.task import (
 
 _RAGGED = (33, 13, 19, 11, 23, 17, 29)
 _LONG_ROW, _LONG, _PAST_A_GRID = 781, 4097, 70001
+_MOST_ROWS = 131
+"""An interpreter takes as long over a short row as over a long one."""
 _TF32 = Tolerance("tf32", "TF32 in convolutions, which the framework itself uses", headroom=3)
 
 
@@ -175,7 +177,10 @@ class PlainTask(CustomTask):
         return [small, *map(self.valid, wishes[1:])]
 
     def miniature(self) -> Self:
-        return self.shrunk(1 << 14, 1 << 22)
+        counts = {axis for operand in self.array_inputs for axis in operand.axes[:-1]}
+        cut = counts.intersection(self.size_names) - self._row_lengths
+        fewer = {name: min(self.sizes[name], _MOST_ROWS) for name in cut}
+        return self.resized(self.valid(self.sizes | fewer)).shrunk(1 << 14, 1 << 22)
 
     def shrunk(self, elements: int, flops: int) -> Self:
         """With no array larger than that, if the sizes allow. Rows stay long, and become few."""

@@ -7,6 +7,8 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import numpy as np
+
 from autoresearch.backend import Backend
 from autoresearch.custom.definition import EAGER
 from autoresearch.custom.source import needed_for
@@ -65,10 +67,10 @@ def plain_file(namespace: dict[str, Any], operation: str) -> UserFile:
         given = namespace[key]() if callable(namespace[key]) else namespace[key]
         if isinstance(given, Mapping):
             keywords[:] = sorted(given, key=lambda name: [*parameters, name].index(name))
-            return [(name, given[name]) for name in keywords]
+            return [(name, _plain(given[name])) for name in keywords]
         values = given if isinstance(given, tuple | list) else [given]
         names = [*parameters, *(f"input{at}" for at in range(len(parameters), len(values)))]
-        return list(zip(names, values, strict=False))
+        return list(zip(names, map(_plain, values), strict=False))
 
     def call(names: Sequence[str]) -> str:
         return ", ".join(map("{}={}".format, keywords, names) if keywords else names)
@@ -128,6 +130,11 @@ def written_baselines(
     return eager, *(
         "\n_compiled = ".join(c.rsplit("\nrun = ", 1)).rstrip() + tail for c in compiled
     )
+
+
+def _plain(value: object) -> object:
+    """Such as `1 / np.sqrt(d)`."""
+    return value.item() if isinstance(value, np.generic) else value
 
 
 def _parameters(function: Callable[..., object], *, unbound: bool) -> list[str]:

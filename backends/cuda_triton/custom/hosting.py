@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch.overrides import TorchFunctionMode
+from torch.utils import _device
 
 
 class OnHost(TorchFunctionMode):
@@ -14,7 +15,8 @@ class OnHost(TorchFunctionMode):
         kwargs = dict(kwargs or {})
         if func is torch.Tensor.cuda:
             return args[0].cpu()
-        if _is_card(kwargs.get("device")):
+        usual = _device.CURRENT_DEVICE if func in _device._device_constructors() else None
+        if _is_card(kwargs.get("device") or usual):
             kwargs["device"] = "cpu"
         if func is torch.Tensor.to:
             args = ["cpu" if _is_card(each) else each for each in args]

@@ -1,14 +1,17 @@
 """A user's PyTorch file: its example inputs, and a module's state as further inputs."""
 
 import contextlib
+import inspect
 import random
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 import torch
+from torch.utils import _device
 
 from autoresearch.backend import Run
+from autoresearch.errors import UsageError
 from autoresearch.operations import Blank, Example, Reading, UserFile
 
 from .hosting import OnHost
@@ -34,6 +37,8 @@ class TorchOperations:
         random.seed(0)
         np.random.seed(0)
         torch.set_default_dtype(torch.float32)
+        torch.set_default_device(None)
+        torch.compiler.set_stance("force_eager")  # The file may compile, but not for the host.
         torch.set_float32_matmul_precision("highest")
 
     def load(self, make: Callable[[], Run]) -> TorchOperation:
@@ -48,7 +53,7 @@ class TorchOperations:
             return Reading(inputs, "", lambda n: f"{file.operation}({file.call(n)})", (), notes)
         making = file.operation
         if isinstance(operation, type):
-            making += f"(*{_INIT}())" if _INIT in file.namespace else "()"
+            making += _arguments(operation, file.namespace)
         built: list[torch.nn.Module] = []
 
         def state() -> _Named:
@@ -77,12 +82,33 @@ def _stay_on_host() -> None:
 
 
 def _warnings() -> Iterator[str]:
+    if _device.CURRENT_DEVICE is not None:
+        yield (
+            "the file's default device holds only for its examples: inside the operation, make "
+            "tensors with device=x.device"
+        )
     if torch.get_float32_matmul_precision() != "highest":
         torch.set_float32_matmul_precision("highest")
         yield (
             "the file turns TF32 on for products, but the baselines and the kernel are held to "
             "float32, so your own code may be faster than either"
         )
+
+
+def _arguments(kind: type, namespace: dict[str, Any]) -> str:
+    if _INIT in namespace:
+        return f"(*{_INIT}())"
+    try:
+        inspect.signature(kind).bind()
+    except TypeError:
+        name = kind.__name__
+        raise UsageError(f"{name} needs arguments: write `operation = {name}(...)`") from None
+    return "()"
+
+
+def _is_read(module: torch.nn.Module, name: str) -> bool:
+    counts = isinstance(module, _NORMS) and name == _RUNNING[-1]
+    return not (counts or (name in _RUNNING and _is_untracked(module)))
 
 
 def _is_untracked(module: torch.nn.Module) -> bool:
@@ -94,9 +120,19 @@ def _state(module: torch.nn.Module) -> _Named:
     found: dict[int, tuple[str, torch.Tensor]] = {}
     for prefix, part in module.named_modules():
         for name, value in (part._parameters | part._buffers | vars(part)).items():
-            if isinstance(value, torch.Tensor) and not (name in _RUNNING and _is_untracked(part)):
+            if isinstance(value, torch.Tensor) and _is_read(part, name):
                 found.setdefault(id(value), (f"{prefix}.{name}".lstrip("."), value))
     return list(found.values())
+
+
+def _has_loose_tensors(module: torch.nn.Module) -> bool:
+    """Those in lists and dicts are no part of its state, and stay as it makes them."""
+    return any(
+        tensors(value)
+        for part in module.modules()
+        for name, value in vars(part).items()
+        if name not in ("_parameters", "_buffers") and not isinstance(value, torch.Tensor)
+    )
 
 
 def _prelude(
@@ -104,7 +140,7 @@ def _prelude(
 ) -> str:
     """Its own weights are never used, so where it can be, it is built without them."""
     lines = ["import torch", "", f"{_MODULE} = {making}"]
-    if lazily:
+    if lazily and not _has_loose_tensors(module):
         with contextlib.suppress(Exception), torch.device("meta"):
             eval(making, namespace)
             lines[2:] = ['with torch.device("meta"):', f"    {lines[2]}"]

@@ -96,7 +96,14 @@ def recording(fake: FakeTensorMode) -> Iterator[Tape]:
     tape, fused = Tape(), torch.backends.mkldnn.enabled
     torch.backends.mkldnn.enabled = False  # type: ignore[assignment]
     try:
-        with sdpa_kernel(SDPBackend.MATH), torch.no_grad(), OnHost(), fake, _Recorder(tape):
+        with (
+            torch.compiler.set_stance("force_eager"),  # Compiled code would crash on fake tensors.
+            sdpa_kernel(SDPBackend.MATH),
+            torch.no_grad(),
+            OnHost(),
+            fake,
+            _Recorder(tape),
+        ):
             yield tape
     finally:
         torch.backends.mkldnn.enabled = fused

@@ -1,0 +1,231 @@
+"""What the survey makes of plain PyTorch: its inputs and sizes, its flags, and its refusals."""
+
+import dataclasses
+import pickle
+
+import msgspec
+import pytest
+
+from autoresearch.custom import opening
+from autoresearch.errors import UsageError
+from autoresearch.judge.values import DISTRIBUTIONS, SecretValues
+
+from .custom_cases import CASES, Case, function, module
+
+torch = pytest.importorskip("torch")
+rig = pytest.importorskip("tests.custom_rig")
+pytestmark = pytest.mark.triton
+slow = pytest.mark.slow
+X = "r(16, 32)"
+
+
+@pytest.fixture(autouse=True, scope="module")
+def undone():
+    with rig.undone():
+        yield
+
+
+def file(arguments, result, examples=X, before=""):
+    return Case(f"{before}\n{function(arguments, f'return {result}')}", examples).source
+
+
+def signature(workload):
+    return f"{', '.join(map(str, workload.inputs))} -> {', '.join(map(str, workload.outputs))}"
+
+
+def draws(workload, distribution):
+    return workload.generate(SecretValues(rig.BACKEND.arrays(), workload.dtype, distribution))
+
+
+FORMS = {
+    "keywords, constants and a dict": (
+        file(
+            "x, *, alpha, dim",
+            "{'a': x * alpha, 'b': x.argmax(dim)}",
+            f"dict(dim=1, alpha=-0.5, x={X})",
+        ),
+        "x[x_0,x_1], alpha, dim=1 -> out0[x_0,x_1], out1[x_0] int64",
+    ),
+    "a module in evaluation": (
+        Case("operation = nn.Sequential(nn.Dropout(), nn.BatchNorm1d(32)).eval().half()", X).source,
+        "input[input_0,input_1], layer1_weight[input_1], layer1_bias[input_1], "
+        "layer1_running_mean[input_1], layer1_running_var[input_1] -> out[input_0,input_1]",
+    ),
+    "on the card": (
+        file(
+            "x",
+            "x * torch.arange(x.shape[1], device='cuda') * S",
+            f"{X}.cuda()",
+            "S = torch.ones(1).cuda().half()",
+        ),
+        "x[x_0,x_1] -> out[x_0,x_1]",
+    ),
+    "a named tuple": (file("x", "x.max(-1)"), "x[x_0,x_1] -> out0[x_0], out1[x_0] int64"),
+    "a default device": (
+        file("x", "x * 2", before="torch.set_default_device('cuda')"),
+        "x[x_0,x_1] -> out[x_0,x_1]",
+    ),
+    "compiled": (file("x", "x * 2", before="@torch.compile"), "x[x_0,x_1] -> out[x_0,x_1]"),
+    "deferred annotations": (
+        "from __future__ import annotations\n" + file("x: Tensor", "x * 2"),
+        "x[x_0,x_1] -> out[x_0,x_1]",
+    ),
+    "NumPy's scalar, and a tensor with no axes": (
+        file(
+            "x, s, t", "x * s + t", f"{X}, 1 / np.sqrt(8), torch.tensor(2.0)", "import numpy as np"
+        ),
+        "x[x_0,x_1], s, t[] float32 -> out[x_0,x_1]",
+    ),
+    "many square inputs": (
+        file("a, b, c, d", "a * b + c * d", "[r(8, 8) for _ in range(4)]"),
+        "a[a_0,a_1], b[a_0,a_1], c[a_0,a_1], d[a_0,a_1] -> out[a_0,a_1]",
+    ),
+    "packed weights": (
+        file(
+            "x, q",
+            "x @ (torch.stack([q & 15, q >> 4], -1).flatten(1).to(x.dtype) - 8).T",
+            "r(4, 64), torch.randint(256, (16, 32), dtype=torch.uint8)",
+        ),
+        "x[x_0,2*q_1], q[q_0,q_1] uint8 -> out[x_0,q_0]",
+    ),
+    "a scatter": (
+        file(
+            "i, w",
+            "w.new_zeros(50).index_add_(0, i, w)",
+            "torch.randint(50, (999,)), torch.randn(999)",
+        ),
+        "i[i_0] int64, w[i_0] -> out[50]",
+    ),
+    "only integers": (
+        file("a, b", "a * b % 7 ^ a", "torch.randint(99, (2, 64)).unbind()"),
+        "a[a_0] int64, b[a_0] int64 -> out[a_0] int64",
+    ),
+    "tensors in a list": (
+        Case(module("self.c = [torch.arange(32.0).half()]", "return x * self.c[0]"), X).source,
+        "x[x_0,32] -> out[x_0,32]",
+    ),
+    "tied weights": (
+        Case(
+            module(
+                "self.e, self.o = nn.Embedding(99, 32), nn.Linear(32, 99, False); "
+                "self.o.weight = self.e.weight",
+                "return self.o(self.e(x))",
+            ),
+            "torch.randint(99, (16,))",
+        ).source,
+        "x[x_0] int64, e_weight[e_weight_0,e_weight_1] -> out[x_0,e_weight_0]",
+    ),
+    "a stride": (
+        file("x", "F.avg_pool1d(x, 3, 2)", "r(4, 33)"),
+        "x[x_0,x_1] -> out[x_0,(x_1-1)//2]",
+    ),
+}
+
+
+@pytest.mark.parametrize(
+    "name", [n if at < 3 else pytest.param(n, marks=slow) for at, n in enumerate(FORMS)]
+)
+def test_each_form_of_file_is_a_task_that_its_own_code_passes(name):
+    source, expected = FORMS[name]
+    workload = rig.workload_of(source)
+    assert (signature(workload), workload.definition.flaws) == (expected, ())
+    assert rig.complaint(workload, rig.fused(workload)) is None
+
+
+@pytest.mark.parametrize(
+    ("source", "kind"),
+    [
+        (file("x", "x.softmax(-1).sum(-1)"), "constant"),
+        (file("x", "F.relu(x.clamp(max=0))"), "constant"),
+        (file("x", "x * 1e-9"), "tiny"),
+        (file("x, b", "(x + b).softmax(-1)", f"{X}, r(16, 1)"), "ignored"),
+        (file("x, s", "x * 2", f"{X}, 0.5"), "ignored"),
+        (file("x", "F.dropout(x, 0.1)"), "random"),
+        (file("x", "x @ W", before="torch.manual_seed(0)\nW = r(32, 32)"), "random"),
+        (file("x", "(-x * x - 1).sqrt()"), "undefined"),
+        (file("x", "x.to(torch.float8_e5m2).half()"), "disagrees"),
+        (file("x", "x * 1e-9", f"{X}.float()"), None),
+        (file("x, eps", "x / (x.abs() + 1 + eps)", f"{X}, 1e-9"), None),
+    ],
+    ids=lambda each: each.split("return ")[2].split("\n")[0] if "\n" in str(each) else each,
+)
+def test_a_task_that_cannot_tell_right_from_wrong_is_flagged(source, kind):
+    assert [flaw.kind for flaw in rig.define(source).flaws] == [kind] * bool(kind)
+
+
+@pytest.mark.parametrize(
+    ("source", "cause"),
+    [
+        (file("x", "x.mul_(2)"), "changes an input in place"),
+        (file("x", "x.T"), "a view of one"),
+        (file("x", "x[x > 0]"), "depends on its inputs' values"),
+        (file("x", "x * x.max().item()"), "depends on its inputs' values"),
+        (file("x", "3.0"), "it returns a float"),
+        (file("x", "x * 2", f"{X}.double()"), "add task.dtype=float32"),
+        (file("xs", "xs[0] + xs[1]", f"[[{X}, {X}]]"), "`xs` is a list"),
+        (file("x", "x * nope"), "line 12: NameError"),
+        (file("x", "x * 2", before="import nope"), "nope, which is not installed"),
+        (file("x", "x * pi", before="from math import *"), "import *"),
+        (Case("Model = nn.Linear", X).source, "needs arguments"),
+        (Case("def f(x): return -x", X).source, "add task.function=f"),
+        ("def operation(x):\n    return -x\n", "no example inputs"),
+    ],
+    ids=lambda each: "" if "\n" in each else each,
+)
+def test_what_cannot_be_a_task_is_refused_with_the_cause(source, cause):
+    assert cause in rig.define(source)
+
+
+def test_work_is_counted_at_any_size_and_dtype():
+    source = file("x, w", "(x @ w.T).exp()", "torch.randn(16, 32), torch.randn(8, 32) / 8")
+    workload = rig.workload_of(source, "bfloat16").resized({"x_0": 100, "x_1": 7, "w_0": 3})
+    assert workload.flops == 2 * 100 * 7 * 3 + 100 * 3
+    assert workload.bytes == 2 * (100 * 7 + 3 * 7 + 100 * 3)
+    assert pickle.loads(pickle.dumps(workload)) == workload
+
+
+def test_a_miniature_keeps_its_rows_beside_fixed_weights_and_has_few_short_ones():
+    source = file("x, w", "x @ w.view(150, 150)", "r(16, 150), r(150 * 150) / 12")
+    assert rig.workload_of(source).miniature().sizes == {"x_0": 16}
+    short = rig.workload_of(file("x", "x.exp()")).resized({"x_0": 70001, "x_1": 3})
+    assert short.miniature().sizes == {"x_0": 131, "x_1": 3}
+
+
+def test_drawn_inputs_keep_what_the_operation_needs_of_them():
+    examples = "r(99, 8).abs() + 0.1, torch.randint(99, (64,)), torch.tensor([0, 9, 30, 64])"
+    workload = rig.workload_of(
+        file("table, ids, ends", "table[ids].log().cumsum(0)[ends[1:] - 1]", examples)
+    )
+    small = workload.resized({"table_0": 5, "ids_0": 40, "ends_0": 6})
+    for distribution in DISTRIBUTIONS:
+        table, ids, ends = draws(small, distribution)
+        assert table.min() > 0 <= ids.min() < ids.max() <= 4
+        assert ends.tolist() == sorted([0, *ends.tolist()[1:-1], 40])
+
+
+@slow
+def test_both_baselines_of_a_module_compute_it_from_the_weights_that_they_are_given():
+    workload = rig.workload_of(CASES["conv_block"].source).miniature()
+    x, w, b, gain, shift = inputs = draws(workload, "normal")
+    functional = torch.nn.functional
+    normed = functional.group_norm(functional.conv2d(x, w, b, padding=1), 4, gain, shift)
+    wanted = functional.max_pool2d(normed.relu(), 2)
+    eager, compiled = workload.own_baselines
+    whole = compiled.replace("dynamic=False", "dynamic=False, fullgraph=True, backend='aot_eager'")
+    with rig.undone():
+        for source in (eager, whole):
+            torch.testing.assert_close(rig.eager_run(source)(*inputs), wanted)
+
+
+def test_a_stored_definition_may_hold_only_arithmetic(tmp_path):
+    definition = rig.define(file("x", "x * 2"))
+    (tmp_path / "custom-task.json").write_bytes(msgspec.json.encode(definition))
+    assert opening.stored(tmp_path) == definition
+    (output,) = definition.plain.outputs
+    outputs = (dataclasses.replace(output, axes=("print(1)",)),)
+    edited = dataclasses.replace(
+        definition, plain=dataclasses.replace(definition.plain, outputs=outputs)
+    )
+    (tmp_path / "custom-task.json").write_bytes(msgspec.json.encode(edited))
+    with pytest.raises(UsageError, match="that no survey gives"):
+        opening.stored(tmp_path)

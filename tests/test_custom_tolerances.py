@@ -1,0 +1,31 @@
+"""The tolerance that a survey finds passes honest kernels, and none with a subtle bug."""
+
+import pytest
+
+from .custom_cases import CASES
+
+rig = pytest.importorskip("tests.custom_rig")
+pytestmark = pytest.mark.triton
+QUICK = ("linear_gelu", "threshold")
+
+
+@pytest.fixture(autouse=True, scope="module")
+def undone():
+    with rig.undone():
+        yield
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(n, marks=() if n in QUICK else pytest.mark.slow) for n in CASES]
+)
+def test_in_float16(name):
+    case = CASES[name]
+    workload = rig.workload_of(case.source)
+    assert workload.definition.flaws == ()
+    honest = {label: rig.fused(workload, *change) for label, change in case.liberties.items()}
+    honest |= {"fused": rig.fused(workload), "step by step": rig.eager(workload)}
+    assert {label: rig.complaint(workload, run) for label, run in honest.items()} == dict.fromkeys(
+        honest
+    )
+    bugs = {label: rig.fused(workload, *change) for label, change in case.bugs.items()}
+    assert [label for label, run in bugs.items() if not rig.complaint(workload, run)] == []
