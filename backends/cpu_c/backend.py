@@ -15,7 +15,6 @@ from autoresearch.task import Task
 
 from . import device
 from .helper import c_function
-from .runtime import CCompiler, CRuntime
 
 _THREAD_LIMITS = ("OMP_NUM", "OPENBLAS_NUM", "MKL_NUM", "VECLIB_MAXIMUM")
 
@@ -78,9 +77,13 @@ class CpuC(Backend):
         return NumpyArrays()
 
     def compiler(self) -> Compiler:
+        from .runtime import CCompiler
+
         return CCompiler()
 
     def runtime(self) -> Runtime:
+        from .runtime import CRuntime
+
         return CRuntime()
 
     def export_guard(self, workload: Task, device: Device) -> str:
