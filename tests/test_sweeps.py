@@ -20,7 +20,8 @@ from .test_library import OWN_TASK
 pytestmark = pytest.mark.usefixtures("scripted_search")
 BASE = ["-m", "task=rmsnorm", "backend=cpu_c", "run=s"]
 OPTUNA = [*BASE, "hydra/sweeper=optuna"]
-needs_optuna = pytest.mark.skipif(not find_spec("optuna"), reason="needs the optuna extra")
+HAS_OPTUNA = find_spec("hydra_plugins") and find_spec("hydra_plugins.hydra_optuna_sweeper")
+needs_optuna = pytest.mark.skipif(not HAS_OPTUNA, reason="needs the optuna extra")
 
 
 @pytest.fixture
@@ -233,7 +234,7 @@ MANUAL = (ROOT / "docs/sweeps.md").read_text().replace("\\\n", "")
 @pytest.mark.parametrize("line", re.findall(r"(?m)^python -m autoresearch (.*)", MANUAL))
 def test_the_manuals_commands(tmp_path, monkeypatch, line):
     """Without their launchers, since a test must never reach a real cluster."""
-    if "optuna" in line and not find_spec("optuna"):
+    if "optuna" in line and not HAS_OPTUNA:
         pytest.skip("needs the optuna extra")
     monkeypatch.setattr(scripted_judge, "speed_of", lambda _: 2)
     words = [word for word in shlex.split(line) if not re.match("hydra.launcher|budget", word)]
