@@ -108,6 +108,10 @@ CASES = {
             "scale off by 2%": ("(q, k, v, is", "(q * 1.02, k, v, is"),
         },
         {
+            "query scaled in float16": (
+                "(q, k, v, is",
+                "((q * 0.18).half().float() / 0.18, k, v, is",
+            ),
             "weights in float16": (
                 "F.scaled_dot_product_attention(q, k, v, is_causal=True)",
                 "((q @ k.mT * q.shape[-1] ** -0.5 "
