@@ -162,6 +162,12 @@ CASES = {
             )
         },
     ),
+    "tied_zeros": Case(
+        function("x", "return x.relu().topk(3)"),
+        "r(256, 32)",
+        {"no relu": (".relu()", ""), "the smallest": ("topk(3)", "topk(3, largest=False)")},
+        {"other zeros": ("x.relu().topk(3)", "x.topk(3)[0].relu(), x.topk(3)[1]")},
+    ),
     "quantise": Case(
         function(
             "x",

@@ -186,3 +186,62 @@ def test_the_worked_example(tmp_path):
     assert done.returncode == 0, done.stdout + done.stderr
     assert summary(tmp_path / "r")["backend"] == "cuda_triton"
     assert "F.rms_norm(total" in (tmp_path / "r/best.py").read_text()
+
+
+MODULE = '''import torch
+
+
+class Lookup(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.table = torch.nn.Embedding(500, 48, dtype=torch.float16)
+
+    def forward(self, ids, keep, scale, offset):
+        rows = self.table(ids) * scale * keep[:, None]
+        return {"rows": rows, "top": rows.argmax(-1) + offset}
+
+
+def example_inputs():
+    return torch.randint(500, (6,)), torch.rand(6) < 0.7, 0.5, 3
+'''
+LOOKUP = """import torch
+import triton
+import triton.language as tl
+
+
+@triton.jit
+def lookup(ids, keep, table, rows, top, cols, scale, offset, BLOCK: tl.constexpr):
+    at, col = tl.program_id(0), tl.arange(0, BLOCK)
+    row = tl.load(table + tl.load(ids + at) * cols + col, col < cols).to(tl.float32) * scale
+    row = tl.where(tl.load(keep + at), row, 0.0)
+    tl.store(rows + at * cols + col, row, col < cols)
+    tl.store(top + at, tl.argmax(tl.where(col < cols, row, -float("inf")), 0) + offset)
+
+
+def run(ids, keep, scale, offset, table):
+    count, cols = len(ids), table.shape[1]
+    rows, top = table.new_empty(count, cols), torch.empty_like(ids)
+    lookup[(count,)](ids, keep, table, rows, top, cols, scale, offset, triton.next_power_of_2(cols))
+    return rows, top
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.triton
+def test_a_module_with_every_kind_of_input_through_the_real_judge(tmp_path):
+    torch = pytest.importorskip("torch")
+    (tmp_path / "op.py").write_text(MODULE)
+    (tmp_path / "right.py").write_text(LOOKUP)
+    (tmp_path / "wrong.py").write_text(LOOKUP.replace("* scale", "* 0.5"))
+    task = ["task=custom", "task.path=op.py"]
+    done = cli("submit", *task, "run=r", "kernel=right.py", cwd=tmp_path)
+    assert done.returncode == 0, done.stdout + done.stderr
+    done = cli("check", *task, "kernel=r/best.py", cwd=tmp_path)
+    assert done.returncode == 0, done.stdout + done.stderr
+    (tmp_path / "op.py").unlink()
+    done = cli("submit", "run=r", "kernel=wrong.py", cwd=tmp_path)
+    assert (done.returncode, "`out0` is" in done.stdout) == (1, True), done.stdout + done.stderr
+    best = runpy.run_path(str(tmp_path / "r/best.py"))
+    table = torch.tensor([[1.0, 2.0], [4.0, 3.0]])
+    rows, top = best["run"](torch.tensor([1, 0]), torch.tensor([True, True]), 2.0, 10, table)
+    assert (rows.tolist(), top.tolist()) == ([[8, 6], [2, 4]], [10, 11])

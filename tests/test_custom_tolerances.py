@@ -29,3 +29,13 @@ def test_in_float16(name):
     )
     bugs = {label: rig.fused(workload, *change) for label, change in case.bugs.items()}
     assert [label for label, run in bugs.items() if not rig.complaint(workload, run)] == []
+
+
+@pytest.mark.slow
+def test_in_float32_only_a_convolution_may_use_tf32():
+    product = rig.workload_of(CASES["linear_gelu"].source, "float32")
+    assert rig.complaint(product, rig.fused(product)) is None
+    assert "is off" in rig.complaint(product, rig.fused(product, "x @", "x.half().float() @"))
+    convolution = rig.workload_of(CASES["conv_block"].source, "float32")
+    coarse = "self.conv(x)", "self.conv(x.half().float())"
+    assert rig.complaint(convolution, rig.fused(convolution, *coarse)) is None

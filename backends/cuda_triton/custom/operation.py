@@ -22,6 +22,8 @@ from . import steps
 from .tape import Step, Tape, faking, recording, tensors
 
 _TF32 = 2.0**-10
+_SORTS, _FAR = ("sort", "topk"), 1e200
+"""These may order zeros and infinities in any way, so for them those stand a little inside."""
 
 
 @dataclass(frozen=True)
@@ -118,6 +120,11 @@ class _Player:
             raise UsageError("it reinterprets a tensor's bits, which float64 cannot follow")
         if self.jitter is None:
             return operation(*args, **kwargs)
+        if step.name in _SORTS and args[0].is_floating_point():
+            keys = args[0].where(args[0] != 0, 1 / _FAR).clamp(-_FAR, _FAR)
+            values, places = operation(self._moved(keys, TIE), *args[1:], **kwargs)
+            values = values.where(values.abs() < _FAR / 2, values * torch.inf)
+            return values.where(values.abs() > 2 / _FAR, values * 0), places
         summing = summing_error(steps.terms(step))
         if before := summing + self._operand_error(step):
             written = args[0] if step.operation._schema.is_mutable else None
