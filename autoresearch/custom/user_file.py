@@ -59,8 +59,9 @@ def plain_file(namespace: dict[str, Any], operation: str) -> UserFile:
             "it has no example inputs: write `def example_inputs():`, which returns the "
             f"arguments of {operation} in a tuple"
         )
-    function = getattr(namespace[operation], "forward", namespace[operation])
-    parameters = _parameters(function, unbound=isinstance(namespace[operation], type))
+    own = namespace[operation]
+    function = getattr(own, "forward", own.__call__ if isinstance(own, type) else own)
+    parameters = _parameters(function, unbound=isinstance(own, type))
     keywords: list[str] = []
 
     def examples() -> list[tuple[str, object]]:

@@ -3,9 +3,12 @@
 import contextlib
 import functools
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 import mlx.core as mx
+
+from .fused import IN_STEPS
 
 Handler: TypeAlias = Callable[[str, Callable[..., Any], tuple[Any, ...], dict[str, Any]], Any]
 """Gets the name, the function and the arguments of each call, and gives its result."""
@@ -38,9 +41,10 @@ def intercepted(handler: Handler | None) -> Iterator[None]:
 
 @functools.cache
 def _stand_ins() -> list[tuple[object, str, object, object]]:
-    dtype = vars(mx.array)[DTYPE]
+    dtype, at = vars(mx.array)[DTYPE], vars(mx.array)["at"]
     return [
         (mx.array, DTYPE, dtype, property(_passing(DTYPE, dtype.fget))),
+        (mx.array, "at", at, property(functools.partial(_At, at.fget))),
         *(
             (owner, name, real, _passing(name, real))
             for owner in (mx, mx.fast, mx.fft, mx.linalg, mx.array)
@@ -50,10 +54,30 @@ def _stand_ins() -> list[tuple[object, str, object, object]]:
     ]
 
 
+@dataclass(frozen=True)
+class _At:
+    """Makes `array.at[index].add(values)` one call, which shows all three."""
+
+    real: Callable[[mx.array], Any]
+    array: mx.array
+    index: object = None
+
+    def __getitem__(self, index: object) -> "_At":
+        return _At(self.real, self.array, index)
+
+    def __getattr__(self, name: str) -> Callable[..., Any]:
+        def update(array: mx.array, index: object, values: object) -> Any:
+            return getattr(self.real(array)[index], name)(values)
+
+        return functools.partial(_passing(f"at.{name}", update), self.array, self.index)
+
+
 def _passing(name: str, real: Callable[..., Any]) -> Callable[..., Any]:
     def call(*args: Any, **keywords: Any) -> Any:
         if (handler := _handlers[-1]) is None:
             return real(*args, **keywords)
+        if name in IN_STEPS:
+            return IN_STEPS[name](*args, **keywords)
         _handlers.append(None)  # The handler's own calls are not the code's.
         try:
             return handler(name, real, args, keywords)

@@ -1,7 +1,8 @@
 """The primitives that MLX would run for a function, and what each costs. Nothing is computed."""
 
 import math
-from collections.abc import Callable, Sequence
+import re
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -14,6 +15,11 @@ _EXACT = frozenset(
     GatherAxis Maximum Minimum Negative Pad Partition Reshape Round Select Sign Slice SliceUpdate
     Sort Split Squeeze StopGradient Transpose Unflatten View""".split()
 )
+_VIEWS = """AsStrided Broadcast ExpandDims Flatten Reshape Slice Split Squeeze StopGradient
+    Transpose Unflatten""".split()
+# For those that take indices, which of their arguments has the axes.
+_AXES = {"Gather": 0, "GatherAxis": 0, "Scatter": 1, "ScatterAxis": 1}
+_SINGLE_AT_MOST = re.compile("Quantize|(Gather|BlockMasked|Segmented)Q?MM|QQMatmul|Hadamard")
 _CHOICES = ("ArgPartition", "ArgReduce", "ArgSort")
 _PRODUCTS = ("Matmul", "AddMM", "BlockMaskedMM", "GatherMM", "QuantizedMatmul", "GatherQMM")
 # The first argument of these says what they do. The numbers are those of MLX's C++ enums.
@@ -45,6 +51,11 @@ class Primitive:
         if self.name in _EXACT_KINDS:
             return self.arguments[0] in _EXACT_KINDS[self.name]
         return self.name in _EXACT
+
+    @property
+    def has_float64(self) -> bool:
+        """False for those that would refuse it only once they run, which can hang MLX."""
+        return not _SINGLE_AT_MOST.search(self.name)
 
     @property
     def is_product(self) -> bool:
@@ -84,6 +95,24 @@ class Graph:
     inputs: list[Value]
     outputs: list[Value]
     primitives: list[Primitive]
+
+    def shown_by(self, value: Value, through: Sequence[str] = ()) -> int | None:
+        """The place of the input that `value` is a view of, if it is one."""
+        for primitive in reversed(self.primitives):
+            if value in primitive.outputs and primitive.name in (*_VIEWS, *through):
+                value = primitive.inputs[0]
+        return self.inputs.index(value) if value in self.inputs else None
+
+    def indices(self) -> Iterator[tuple[int, int]]:
+        """The place of each input that is used as an index, and the length of that axis."""
+        for primitive in (each for each in self.primitives if each.name in _AXES):
+            source, *indices = primitive.inputs
+            axes = primitive.arguments[_AXES[primitive.name]]
+            for axis, index in zip(
+                axes if isinstance(axes, list | tuple) else [axes], indices, strict=False
+            ):
+                if (place := self.shown_by(index, ["AsType", "Contiguous"])) is not None:
+                    yield place, source.shape[axis]
 
 
 def graph_of(function: Callable[..., Sequence[mx.array]], arrays: Sequence[mx.array]) -> Graph:

@@ -44,12 +44,14 @@ class MlxOperation:
                     "the GPU and cannot be timed: leave out `mx.eval`, and use `mx.where`"
                 ) from None
         _require_plain(graph)
+        _require_scales(graph)
         outputs, result = graph.outputs[len(graph.inputs) :], results[0]
         plain = type(result) is tuple or isinstance(result, mx.array)
         return Trace(
             [Blank(each.shape, name_of(each.dtype)) for each in outputs],
             [each.flops for each in graph.primitives if each.flops],
             "none" if plain else "dict" if isinstance(result, dict) else "sequence",
+            chooses=any(each.is_choice for each in graph.primitives),
         )
 
     def evaluate(
@@ -102,10 +104,27 @@ def _require_plain(graph: Graph) -> None:
     count = len(graph.inputs)
     if graph.outputs[:count] != graph.inputs:
         raise UsageError("it changes an input in place: write `x = x + y` for `x += y`")
-    if any(each in graph.inputs for each in graph.outputs[count:]):
-        raise UsageError("it returns an input, which takes no kernel: leave that out")
+    if any(graph.shown_by(each) is not None for each in graph.outputs[count:]):
+        raise UsageError(
+            "it returns an input or a view of one, which takes no kernel: leave that out, or "
+            "return `mx.contiguous` of it"
+        )
+    if any(value.dtype == mx.complex64 for each in graph.primitives for value in each.outputs):
+        raise UsageError(
+            "it uses complex numbers, for which MLX has no higher precision to check against: "
+            "write the real and imaginary parts out"
+        )
     if any(each.name == "CustomKernel" for each in graph.primitives):
         raise UsageError(
             "it launches a Metal kernel, which has no float64: write it in MLX's own operations, "
             "and give that kernel as start="
         )
+
+
+def _require_scales(graph: Graph) -> None:
+    """MLX does not check this, and would read past their end."""
+    for primitive in graph.primitives:
+        if primitive.name in ("QuantizedMatmul", "GatherQMM"):
+            _, weights, scales, *_ = primitive.inputs
+            if weights.shape[:-1] != scales.shape[:-1]:
+                raise ValueError("quantised weights need a row of scales for each of their rows")

@@ -1,7 +1,9 @@
 """Runs code twice: lazily at its own dtypes, to learn where it rounds, and then in float64."""
 
+import contextlib
 import copy
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -15,7 +17,13 @@ from autoresearch.operations import TIE, Jitter, result_error, summing_error
 
 from ..arrays import name_of
 from .calls import DTYPE
+from .fused import IN_FLOAT64
 from .graph import Primitive, graph_of, is_float
+
+_ON_SCALARS = frozenset(
+    """add clip divide equal full greater greater_equal less less_equal logaddexp maximum minimum
+    multiply not_equal power remainder subtract where""".split()
+)
 
 
 @dataclass(frozen=True)
@@ -26,6 +34,10 @@ class Step:
     dtypes: list[mx.Dtype]
     """Of its results. For `DTYPE`, the answer."""
     primitives: list[Primitive] = field(default_factory=list)
+    indices: list[tuple[int, int]] = field(default_factory=list)
+    """As `Graph.indices` gives them, among the call's arrays."""
+    scalar_kind: mx.Dtype | None = None
+    """What MLX rounds the Python floats among its arguments to."""
 
 
 class Recorder:
@@ -38,15 +50,18 @@ class Recorder:
         def alone(*given: mx.array) -> list[mx.array]:
             each = iter(given)
             own, named = _mapped(lambda _: copy.copy(next(each)), (args, keywords))
-            return arrays_in(function(*own, **named))
+            return arrays_in(_changed(function(*own, **named), name, own))
 
         keywords.pop("stream", None)
         result = function(*args, **keywords)
         if name == DTYPE:
             self.steps.append(Step(name, [result]))
-        elif made := arrays_in(result):
-            primitives = graph_of(alone, arrays_in((args, keywords))).primitives
-            self.steps.append(Step(name, [each.dtype for each in made], primitives))
+        elif made := arrays_in(_changed(result, name, args)):
+            given = arrays_in((args, keywords))
+            graph, dtypes = graph_of(alone, given), [each.dtype for each in made]
+            floats = [each.dtype for each in (*made, *given) if is_float(each.dtype)]
+            kind = floats[0] if floats and (name[:2] == "__" or name in _ON_SCALARS) else None
+            self.steps.append(Step(name, dtypes, graph.primitives, list(graph.indices()), kind))
         else:
             self.steps.append(Step(name, []))
         return result
@@ -70,17 +85,22 @@ class Player:
         if any(each.name == "View" and _has_floats(each) for each in step.primitives):
             raise UsageError("it reinterprets an array's bits, which float64 cannot follow")
         keywords.pop("stream", None)
+        _require_in_range(step, arrays_in((args, keywords)))
+        if name == "__setitem__":
+            return function(*args)
+        args, keywords = tree_map(lambda leaf: self._scalar(leaf, step), (args, keywords))
         if name.startswith("__i") and name != "__invert__":  # Other names must see the change.
             args[0][...] = self._computed(step, function, (copy.copy(args[0]), *args[1:]), {})
             return args[0]
-        return self._computed(step, _IN_FLOAT64.get(name, function), args, keywords)
+        return self._computed(step, IN_FLOAT64.get(name, function), args, keywords)
 
     def _computed(self, step: Step, function: Callable[..., Any], args: Any, keywords: Any) -> Any:
         summing = summing_error(max((each.terms for each in step.primitives), default=1))
         before = summing + self._operand_error(step)
         given = _mapped(lambda each: self._moved(_cast(each, mx.float64), before), (args, keywords))
+        widest = mx.float64 if all(each.has_float64 for each in step.primitives) else mx.float32
         try:
-            result = _performed(function, given, mx.float64)
+            result = _performed(function, given, widest)
         except (ValueError, RuntimeError):  # MLX has some operations in float32 at most.
             result = _performed(function, given, mx.float32)
         result = _mapped(lambda each: _cast(each, mx.float64), result)
@@ -88,6 +108,15 @@ class Player:
             return result
         dtypes = iter(step.dtypes)
         return _mapped(lambda each: self._rounded(each, next(dtypes), summing), result)
+
+    def _scalar(self, leaf: object, step: Step) -> object:
+        """MLX computes `half * 0.1` with 0.1 in half precision. A kernel may, or may not."""
+        if self._jitter is None or step.scalar_kind is None or type(leaf) is not float:
+            return leaf
+        error = abs(float(np.array(mx.array(leaf, step.scalar_kind).astype(mx.float64))) - leaf)
+        if not math.isfinite(error):
+            return leaf
+        return leaf + error * float(self._jitter(np.ones(1), 1.0)[0] - 1)
 
     def _operand_error(self, step: Step) -> float:
         if any(each.is_choice for each in step.primitives):
@@ -139,14 +168,35 @@ def _performed(function: Callable[..., Any], given: Any, dtype: mx.Dtype) -> Any
     return _evaluated(function(*args, **keywords))
 
 
+def _changed(result: object, name: str, args: Sequence[object]) -> object:
+    return args[0] if name == "__setitem__" else result
+
+
+def _require_in_range(step: Step, arrays: list[mx.array]) -> None:
+    """MLX checks no index, and the survey finds an input's range by what fails."""
+    for place, length in step.indices:
+        with _unless_transformed():
+            mx.eval(arrays[place])
+            index = np.array(arrays[place])
+            if index.size and not -length <= int(index.min()) <= int(index.max()) < length:
+                raise IndexError(f"an index is out of range for an axis of {length}")
+
+
 def _evaluated(result: Any) -> Any:
-    """Now, so that its operands are freed. Under `vmap` that is not allowed."""
-    try:
+    """Now, so that its operands are freed."""
+    with _unless_transformed():
         mx.eval(arrays_in(result))
+    return result
+
+
+@contextlib.contextmanager
+def _unless_transformed() -> Iterator[None]:
+    """Under `vmap`, arrays cannot be evaluated."""
+    try:
+        yield
     except ValueError as error:
         if "function transformations" not in str(error):
             raise
-    return result
 
 
 def _mapped(function: Callable[[mx.array], mx.array], tree: Any) -> Any:
@@ -159,19 +209,3 @@ def _cast(array: mx.array, dtype: mx.Dtype) -> mx.array:
 
 def _has_floats(primitive: Primitive) -> bool:
     return any(is_float(each.dtype) for each in (*primitive.inputs, *primitive.outputs))
-
-
-def _rms_norm(x: mx.array, weight: mx.array | None, eps: float) -> mx.array:
-    normed = x * mx.rsqrt(mx.square(x).mean(-1, keepdims=True) + eps)
-    return normed if weight is None else normed * weight
-
-
-def _layer_norm(
-    x: mx.array, weight: mx.array | None, bias: mx.array | None, eps: float
-) -> mx.array:
-    normed = _rms_norm(x - x.mean(-1, keepdims=True), weight, eps)
-    return normed if bias is None else normed + bias
-
-
-# Given float64, MLX's own still compute in float32.
-_IN_FLOAT64: dict[str, Callable[..., Any]] = {"rms_norm": _rms_norm, "layer_norm": _layer_norm}
