@@ -71,22 +71,18 @@ def test_a_launchers_jobs_know_it(tmp_path):
     assert [summary(run)["backend"] for run in runs] == ["cpu_cpp"] * 2
 
 
+@slow
 @pytest.mark.parametrize(
     ("file", "old", "new", "message"),
     [
         ("runtime.py", "from .helper", "from absent_toolkit", "No module named 'absent_toolkit'"),
-        *(
-            pytest.param(*case, marks=slow)
-            for case in [
-                ("backend.py", "import shutil", "import shutil(", "SyntaxError"),
-                ("backend.py", "def arrays", "def array", "CpuCpp lacks arrays"),
-                ("backend.py", "priority =", "rank =", "CpuCpp lacks priority"),
-                ("backend.py", "(Backend):", ":", "must be derived from"),
-                ("backend.py", "@dataclass(frozen=True)", "", "lacks @dataclass"),
-                ("backend.py", 'name = "cpu_cpp"', 'name = "cpp"', "must both have the name"),
-                ("conf/backend/cpu_cpp.yaml", "default_dtype", "# ", "lacks default_dtype"),
-            ]
-        ),
+        ("backend.py", "import shutil", "import shutil(", "SyntaxError"),
+        ("backend.py", "def arrays", "def array", "CpuCpp lacks arrays"),
+        ("backend.py", "priority =", "rank =", "CpuCpp lacks priority"),
+        ("backend.py", "(Backend):", ":", "must be derived from"),
+        ("backend.py", "@dataclass(frozen=True)", "", "lacks @dataclass"),
+        ("backend.py", 'name = "cpu_cpp"', 'name = "cpp"', "must both have the name"),
+        ("conf/backend/cpu_cpp.yaml", "default_dtype", "# ", "lacks default_dtype"),
     ],
 )
 def test_a_broken_one_is_named_and_stops_no_other(tmp_path, copy, file, old, new, message):

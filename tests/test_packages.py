@@ -275,6 +275,13 @@ def test_exporting_again_replaces_only_its_own_files(run):
     assert (out / "NOTES.md").read_text() == "mine"
 
 
+@pytest.mark.slow
+def test_an_earlier_exports_build_is_not_installed_with_the_next(run, tmp_path):
+    installed(exported(run), tmp_path / "first")
+    site = installed(exported(run, "package", "name=other"), tmp_path / "second")
+    assert {path.parent.name for path in site.glob("*/*.py")} == {"other"}
+
+
 def _link(out):
     (out / "src").rename(out.parent / "elsewhere")
     (out / "src").symlink_to(out.parent / "elsewhere")
