@@ -37,7 +37,7 @@ def use_config_dir(folder: Path) -> None:
 
 @functools.cache
 def _installed() -> dict[str, Path]:
-    found = {}
+    found: dict[str, Path] = {}
     for point in importlib.metadata.entry_points(group=ENTRY_POINTS):
         top, *rest = point.module.split(".")
         spec = importlib.util.find_spec(top)

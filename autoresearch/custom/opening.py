@@ -17,8 +17,7 @@ from autoresearch.judge.process.child import Child
 from autoresearch.judge.process.crew import most_memory
 from autoresearch.judge.process.serve import Role
 from autoresearch.kernel import read_source
-from autoresearch.store.files import read_json
-from autoresearch.store.folder import TASK_DEFINITION
+from autoresearch.store.files import TASK_DEFINITION, read_json
 
 _SURVEY_S = 900.0
 

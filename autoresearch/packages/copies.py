@@ -1,11 +1,12 @@
 """Copies of our modules under another name, so that an export's checks judge as the run did."""
 
 import ast
+import functools
 import importlib.util
 import io
 import sys
 import tokenize
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 import autoresearch
@@ -15,6 +16,7 @@ _DATA = "native"
 """A package's folder of this name goes with it."""
 
 
+@functools.cache
 def redirected(source: str) -> str:
     """With each mention of our package, but in strings and comments, made one of the copy."""
     lines = io.StringIO(source).readlines()
@@ -25,19 +27,22 @@ def redirected(source: str) -> str:
     return "".join(lines)
 
 
-def imported(source: str, package: str = "") -> Iterator[str]:
+@functools.cache
+def imported(source: str, package: str = "") -> frozenset[str]:
     """The full names of what may be modules, in all imports that can run."""
+    found: set[str] = set()
     waiting: list[ast.AST] = [ast.parse(source)]
     while waiting:
         match node := waiting.pop():
             case ast.If(test=ast.Name(id="TYPE_CHECKING")):
                 continue
             case ast.Import(names=names):
-                yield from (alias.name for alias in names)
+                found |= {alias.name for alias in names}
             case ast.ImportFrom(module=module, level=level, names=names) if package or not level:
                 base = importlib.util.resolve_name("." * level + (module or ""), package)
-                yield from (base, *(f"{base}.{alias.name}" for alias in names))
+                found |= {base, *(f"{base}.{alias.name}" for alias in names)}
         waiting += ast.iter_child_nodes(node)
+    return frozenset(found)
 
 
 def foreign(sources: Iterable[str]) -> set[str]:

@@ -29,7 +29,7 @@ def test_gradients_are_the_frameworks(subject: Subject) -> None:
         def of_first(first: mx.array, *rest: Any) -> mx.array:
             def weighted(x: mx.array) -> mx.array:
                 result: Any = run(x, *rest)
-                y = result[0] if isinstance(result, tuple) else result
+                y: mx.array = result[0] if isinstance(result, tuple) else result
                 return (y * mx.random.normal(y.shape, key=mx.random.key(0))).sum()
 
             if not mx.issubdtype(first.dtype, mx.floating):
