@@ -145,6 +145,8 @@ class Task(ABC):
     """Made by `generate`. `array` draws normally, unless the last word names one of the judge's."""
     judge_options: ClassVar[tuple[str, ...]] = ()
     """Options that change only how a result is judged, so that a kernel need not name them."""
+    working_bytes: ClassVar[int] = 0
+    """What its reference holds for each element of an output, if far more than the element."""
 
     dtype: str
 

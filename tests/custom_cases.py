@@ -117,7 +117,7 @@ CASES = {
                 "((q @ k.mT * q.shape[-1] ** -0.5 "
                 "+ torch.full((q.shape[2], k.shape[2]), -torch.inf).triu(1))"
                 ".softmax(-1).half().float() @ v)",
-            )
+            ),
         },
     ),
     "loss": Case(

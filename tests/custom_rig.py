@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+from dataclasses import dataclass
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -18,7 +19,14 @@ from autoresearch.task import Scalar
 
 from .custom_cases import IMPORTS
 
-BACKEND = CudaTriton()
+
+@dataclass(frozen=True)
+class _WithoutCard(CudaTriton):
+    def _has_card(self):
+        return False
+
+
+BACKEND = _WithoutCard()
 _HOST = SimpleNamespace(timed=False)
 
 
@@ -27,6 +35,7 @@ def undone():
     """What a survey does to the process that it is meant to have to itself."""
     threads = torch.get_num_threads()
     torch.set_num_threads(1)
+    reading._stay_on_host()
     with torch.compiler.set_stance("default"), torch.random.fork_rng([]):
         yield
     torch.set_num_threads(threads)

@@ -129,6 +129,7 @@ def test_a_model_writes_the_first_kernel_and_a_replay_needs_no_file(written):
     assert [summary(each)["best"]["speedup"] for each in (RUN, Path("again"))] == [1.4, 1.4]
 
 
+@pytest.mark.slow
 def test_a_list_of_shapes(written):
     assert main([*TASK, "task.rows=[8,16]", "start=start.py", f"run={RUN}", "budget.trials=2"]) == 0
     assert main([f"run={RUN}", "budget.trials=4"]) == 0
@@ -161,6 +162,12 @@ def test_mistakes_are_named(written, capsys, words, cause):
     assert cause in refusal(capsys, *words)
 
 
+def test_a_syntax_error_has_its_line(written, capsys):
+    for text in ("x = 1\ndef (\n", "x = 1\n\0\n"):
+        FILE.write_text(text)
+        assert "line 2: syntax error" in refusal(capsys, *TASK)
+
+
 def test_a_file_as_windows_saves_it_is_the_same_task(written):
     assert main([*TASK, "start=start.py", f"run={RUN}", "budget.trials=1"]) == 0
     FILE.write_text(WRITTEN, "utf-8-sig", newline="\r\n")
@@ -188,7 +195,7 @@ def test_the_worked_example(tmp_path):
     assert "F.rms_norm(total" in (tmp_path / "r/best.py").read_text()
 
 
-MODULE = '''import torch
+MODULE = """import torch
 
 
 class Lookup(torch.nn.Module):
@@ -203,7 +210,7 @@ class Lookup(torch.nn.Module):
 
 def example_inputs():
     return torch.randint(500, (6,)), torch.rand(6) < 0.7, 0.5, 3
-'''
+"""
 LOOKUP = """import torch
 import triton
 import triton.language as tl

@@ -8,6 +8,7 @@ import pytest
 
 from autoresearch.custom import opening
 from autoresearch.errors import UsageError
+from autoresearch.judge.referee import memory_needed
 from autoresearch.judge.values import DISTRIBUTIONS, SecretValues
 
 from .custom_cases import CASES, Case, function, module
@@ -123,7 +124,7 @@ FORMS = {
 
 
 @pytest.mark.parametrize(
-    "name", [n if at < 3 else pytest.param(n, marks=slow) for at, n in enumerate(FORMS)]
+    "name", [n if at < 1 else pytest.param(n, marks=slow) for at, n in enumerate(FORMS)]
 )
 def test_each_form_of_file_is_a_task_that_its_own_code_passes(name):
     source, expected = FORMS[name]
@@ -184,6 +185,12 @@ def test_work_is_counted_at_any_size_and_dtype():
     assert pickle.loads(pickle.dumps(workload)) == workload
 
 
+def test_a_reference_that_cannot_be_chunked_needs_more_memory():
+    rows, columns = (rig.workload_of(file("x", f"x.softmax({axis})")) for axis in (1, 0))
+    sizes = {"x_0": 1000, "x_1": 1000}
+    assert memory_needed(rows.resized(sizes)) < 33e6 < 140e6 < memory_needed(columns.resized(sizes))
+
+
 def test_a_miniature_keeps_its_rows_beside_fixed_weights_and_has_few_short_ones():
     source = file("x, w", "x @ w.view(150, 150)", "r(16, 150), r(150 * 150) / 12")
     assert rig.workload_of(source).miniature().sizes == {"x_0": 16}
@@ -212,7 +219,7 @@ def test_both_baselines_of_a_module_compute_it_from_the_weights_that_they_are_gi
     wanted = functional.max_pool2d(normed.relu(), 2)
     eager, compiled = workload.own_baselines
     whole = compiled.replace("dynamic=False", "dynamic=False, fullgraph=True, backend='aot_eager'")
-    with rig.undone():
+    with torch.compiler.set_stance("default"):
         for source in (eager, whole):
             torch.testing.assert_close(rig.eager_run(source)(*inputs), wanted)
 

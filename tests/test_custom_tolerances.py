@@ -6,7 +6,7 @@ from .custom_cases import CASES
 
 rig = pytest.importorskip("tests.custom_rig")
 pytestmark = pytest.mark.triton
-QUICK = ("linear_gelu", "threshold")
+QUICK = ("linear_gelu",)
 
 
 @pytest.fixture(autouse=True, scope="module")

@@ -38,6 +38,7 @@ def listing(arguments: Arguments) -> int:
             if kernels := catalogue.shipped_kernels(backend, task):
                 label = config.default_task(task, name).label.removeprefix(f"{task} ")
                 display.say(f"  {name:<12} {label}: {_names(kernels)}")
+    display.say("\ntask=custom task.path=FILE: your own operation, with example inputs", "bold")
     return 0
 
 

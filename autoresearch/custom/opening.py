@@ -135,6 +135,7 @@ def _parsed(path: Path, source: str) -> str:
     try:
         ast.parse(source)
     except (SyntaxError, ValueError) as error:
-        line, reason = getattr(error, "lineno", 1), getattr(error, "msg", error)
+        line, reason = getattr(error, "lineno", None), getattr(error, "msg", error)
+        line = line or source.partition("\0")[0].count("\n") + 1
         raise UsageError(f"{path}: line {line}: syntax error: {reason}") from None
     return source

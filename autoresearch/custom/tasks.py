@@ -86,6 +86,7 @@ class PlainTask(CustomTask):
     """All of this follows from the survey of a function and its example inputs."""
 
     plain: ClassVar[Plain]
+    working_bytes = 112  # Measured: the peak of a careful reference of a batch norm.
 
     @property
     def inputs(self) -> tuple[Operand | Scalar | Constant, ...]:

@@ -53,7 +53,9 @@ def memory_needed(workload: Task) -> int:
         for operand in (*workload.array_inputs, *workload.outputs)
         if not operand.dtype
     )
-    return _COPIES * workload.bytes + (16 * undivided if workload.outputs[0].axes else 0)
+    at_once = sum(math.prod(workload.shape(o)[o in chunked :]) for o in workload.outputs)
+    wide = 16 * undivided if workload.outputs[0].axes else 0
+    return _COPIES * workload.bytes + wide + workload.working_bytes * at_once
 
 
 class Referee:
