@@ -24,11 +24,12 @@ from pathlib import Path
 import hydra
 from hydra.core.config_store import ConfigStore
 from hydra.core.hydra_config import HydraConfig
-from hydra.experimental.callback import Callback
 from omegaconf import DictConfig
 from spaces import CONTENDING, Key, Recording, product
 
 from autoresearch.cli import config
+from autoresearch.cli.job import new_folder
+from autoresearch.cli.launch import VERSION_BASE
 from autoresearch.errors import UsageError
 from autoresearch.kernel import Candidate, Kernel
 from autoresearch.search.tuner import QUEUED, Tuner, configurations
@@ -167,14 +168,10 @@ def table(results: list[Result]) -> str:
     return "\n".join(f"| {' | '.join(row)} |" for row in rows)
 
 
-class Table(Callback):
+def stored(folder: Path) -> list[Result]:
     """From the jobs' files, since a launcher may run them in other processes."""
-
-    def on_multirun_end(self, config: DictConfig, **_: object) -> None:
-        paths = Path(config.hydra.sweep.dir).glob(f"*/{_RESULTS}")
-        ordered = sorted(paths, key=lambda path: int(path.parent.name))
-        if results := [Result(**each) for p in ordered for each in json.loads(p.read_bytes())]:
-            print(table(results))
+    paths = sorted(folder.glob(f"*/{_RESULTS}"), key=lambda path: int(path.parent.name))
+    return [Result(**each) for path in paths for each in json.loads(path.read_bytes())]
 
 
 def job(values: DictConfig) -> float:
@@ -196,9 +193,11 @@ def job(values: DictConfig) -> float:
 if __name__ == "__main__":
     ConfigStore.instance().store("shipped", config.choices("search")["default"], group="search")
     os.environ["HYDRA_FULL_ERROR"] = "1"  # Hydra then raises what it would print.
-    sys.argv.insert(1, "--multirun")
+    folder = new_folder("tuner")
+    sys.argv = [sys.argv[0], "--multirun", *sys.argv[1:], f"hydra.sweep.dir={folder}"]
     try:
-        hydra.main(".", "tuner", version_base="1.3")(job)()
+        hydra.main(".", "tuner", **VERSION_BASE)(job)()
     except UsageError as error:
         print(f"error: {error}", file=sys.stderr)
         sys.exit(2)
+    print(table(stored(folder)))

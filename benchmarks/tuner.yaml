@@ -12,8 +12,3 @@ hydra:
   output_subdir: null
   job:
     chdir: false
-  sweep:
-    dir: runs/tuner-${now:%Y%m%d-%H%M%S}
-  callbacks:
-    table:
-      _target_: __main__.Table

@@ -33,7 +33,7 @@ _EXTRAS = {
     "hydra/sweeper/optuna": "optuna",
 }
 # Hydra 1.3 warns without this, and 1.4 with it.
-_VERSION_BASE: dict[str, Any] = {"version_base": "1.3"} if hydra.__version__ < "1.4" else {}
+VERSION_BASE: dict[str, Any] = {"version_base": "1.3"} if hydra.__version__ < "1.4" else {}
 
 
 def launch(job: Job, flags: list[str], overrides: list[str]) -> None:
@@ -67,7 +67,7 @@ def under_hydra(
     os.environ["HYDRA_FULL_ERROR"] = "1"
     words, sys.argv = sys.argv, ["autoresearch", *flags, *overrides]
     try:
-        hydra.main(str(config.CONF), "config", **_VERSION_BASE)(entry)()
+        hydra.main(str(config.CONF), "config", **VERSION_BASE)(entry)()
     except (HydraException, OmegaConfBaseException, yaml.YAMLError, UnicodeDecodeError) as error:
         raise _usage_error(error, overrides) from None
     finally:
