@@ -4,6 +4,7 @@ This changes torch for good, so it needs a process of its own.
 """
 
 import contextlib
+import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from types import SimpleNamespace
@@ -61,6 +62,7 @@ class _Written(BaseException):
 
 class Generator:
     def __init__(self, device: Device) -> None:
+        os.environ.pop("TORCHINDUCTOR_CACHE_DIR", None)  # This process may write only at home.
         card = standin.StandIn()
         card.imitate(device.traits, device.versions.get("architecture"))
         del torch.Tensor.is_cuda, torch.Tensor.get_device  # Fake tensors answer for themselves.
