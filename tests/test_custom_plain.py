@@ -12,6 +12,7 @@ from autoresearch.judge.referee import memory_needed
 from autoresearch.judge.values import DISTRIBUTIONS, SecretValues
 
 from .custom_cases import CASES, Case, function, module
+from .support import ROOT
 
 torch = pytest.importorskip("torch")
 rig = pytest.importorskip("tests.custom_rig")
@@ -167,6 +168,7 @@ def test_a_task_that_cannot_tell_right_from_wrong_is_flagged(source, kind):
         (file("x", "x * nope"), "line 12: NameError"),
         (file("x", "x * 2", before="import nope"), "nope, which is not installed"),
         (file("x", "x * pi", before="from math import *"), "import *"),
+        ("from .rows import RowTask\n", "line 1: the file stands alone"),
         (Case("Model = nn.Linear", X).source, "needs arguments"),
         (Case("def f(x): return -x", X).source, "add task.function=f"),
         ("def operation(x):\n    return -x\n", "no example inputs"),
@@ -222,6 +224,20 @@ def test_both_baselines_of_a_module_compute_it_from_the_weights_that_they_are_gi
     with torch.compiler.set_stance("default"):
         for source in (eager, whole):
             torch.testing.assert_close(rig.eager_run(source)(*inputs), wanted)
+
+
+@slow
+def test_a_copy_of_a_shipped_task_keeps_its_options_and_gets_both_baselines():
+    source = (ROOT / "tasks/reduce.py").read_text().replace("from .", "from autoresearch.tasks.")
+    assert "give each size a default" in rig.define(source)
+    source += "\n    rows: int = 4\n    cols: int = 64\n"
+    assert "has no baseline" in rig.define(source)
+    source += "import torch\n\ndef baseline(x, op='sum'):\n"
+    assert [f.kind for f in rig.define(source + "    return x.mean(-1)").flaws] == ["disagrees"]
+    workload = rig.workload_of(source + "    return x.sum(-1) if op == 'sum' else x.amax(-1)")
+    assert (workload.definition.flaws, workload.options["op"]) == ((), "sum")
+    runs = map(rig.eager_run, workload.own_baselines)
+    assert [run(torch.tensor([[1.0, 2.0]]), op="max").item() for run in runs] == [2, 2]
 
 
 def test_a_stored_definition_may_hold_only_arithmetic(tmp_path):

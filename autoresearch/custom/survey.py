@@ -1,5 +1,6 @@
 """The process that runs a user's file on the host, and learns what task it is."""
 
+import ast
 import dataclasses
 import os
 import traceback
@@ -48,6 +49,12 @@ class Survey:
     def _define(
         self, path: Path, source: str, dtype: str | None, usual_dtype: str, name: str | None
     ) -> Definition:
+        for node in ast.walk(ast.parse(source)):
+            if isinstance(node, ast.ImportFrom) and node.level:
+                raise UsageError(
+                    f"line {node.lineno}: the file stands alone: import by the whole name, as in "
+                    "`from autoresearch.tasks.rows import RowTask`"
+                )
         if path.parent.is_dir():
             os.chdir(path.parent)  # Its examples may come from files beside it.
         if self._operations:

@@ -51,7 +51,10 @@ def _copiers(lab: Lab, workload: Task) -> list[Candidate]:
     ceilings = lab.ceilings(workload.ceiling_dtype)
     if workload.bytes / ceilings.bytes_per_s < ceilings.floor_seconds(workload):
         return []
-    place = workload.inputs.index(max(workload.array_inputs, key=workload.bytes_of))
+    largest = max(workload.array_inputs, key=workload.bytes_of)
+    if largest.dtype in ("bool", "uint32"):  # torch cannot negate these.
+        return []
+    place = workload.inputs.index(largest)
     sources = [
         f"def run(*inputs):\n    x = inputs[{place}]\n    return {expression}\n"
         for expression in lab.backend.copies
