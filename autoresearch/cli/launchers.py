@@ -103,7 +103,7 @@ class Supervisor(Launcher):
         left = [job for job in self.jobs if job.name in due and job.state not in _ENDED]
         suspects = [job.name for job in left if job.state is not State.PENDING]
         if len(due) == 1:
-            self._fail_unless_ended(*due, _KILLED)
+            self._fail_unless_ended(next(iter(due)), _KILLED)
             return
         suspects = suspects or [job.name for job in left[:1]]
         for name in suspects:
