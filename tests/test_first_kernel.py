@@ -7,7 +7,8 @@ import pytest
 
 from autoresearch.backend import Device
 from autoresearch.backends.cpu_c.backend import CpuC
-from autoresearch.backends.cuda_triton.backend import ARCHITECTURES
+from autoresearch.backends.cuda_triton.backend import ARCHITECTURES, CudaTriton
+from autoresearch.custom.tasks import example
 from autoresearch.dtypes import DTYPES
 from autoresearch.kernel import Candidate, Kernel
 from autoresearch.search.first_kernel import first_kernels
@@ -19,6 +20,7 @@ rig = pytest.importorskip("tests.custom_rig")
 pytestmark = pytest.mark.triton
 
 EXAMPLE = ["task=custom", f"task.path={ROOT / 'examples/gated_norm.py'}", "run=r"]
+TRITON = CudaTriton()
 NO_CARD = Device("none", False, 1 << 36, list(DTYPES), ARCHITECTURES["sm90"], {})
 SCALED = "r(8, 16), 2.5"
 CONVOLUTION = Case(
@@ -54,13 +56,17 @@ def undone():
         yield
 
 
-def generated(*workloads, backend=rig.BACKEND):
+def workload_of(case):
+    return example(rig.define(case.source), TRITON)
+
+
+def generated(*workloads, backend=TRITON):
     return list(first_kernels(backend, NO_CARD, list(workloads)).values())
 
 
 @pytest.fixture(scope="module")
 def found():
-    workloads = [rig.workload_of(case.source) for case in (*REFUSED.values(), MIXED)]
+    workloads = [workload_of(case) for case in (*REFUSED.values(), MIXED)]
     *reasons, kernel = generated(*workloads)
     return dict(zip(REFUSED, reasons, strict=True)), kernel, workloads[-1]
 
@@ -103,11 +109,11 @@ def test_a_backend_with_no_compiler_says_so(found):
 @pytest.mark.slow
 def test_kernels_pass_the_full_check_with_their_largest_blocks(triton_examiner):
     names = ("gated_norm", "linear_gelu")
-    workloads = [rig.workload_of(CASES[name].source).shrunk(1 << 11, 1 << 18) for name in names]
-    workloads += [rig.workload_of(case.source) for case in (MIXED, *MORE.values())]
-    workloads += [rig.workload_of(CONVOLUTION.source).with_option("library_calls", True)]
+    workloads = [workload_of(CASES[name]).shrunk(1 << 11, 1 << 18) for name in names]
+    workloads += [workload_of(case) for case in (MIXED, *MORE.values())]
+    workloads += [workload_of(CONVOLUTION).with_option("library_calls", True)]
     lab = triton_examiner.lab
-    for workload, kernel in first_kernels(rig.BACKEND, lab.device, workloads).items():
+    for workload, kernel in first_kernels(TRITON, lab.device, workloads).items():
         assert isinstance(kernel, Kernel), kernel
         params = kernel.defaults | {
             name: max(choices) for name, choices in kernel.space.items() if "block" in name
