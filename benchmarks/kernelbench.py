@@ -11,6 +11,7 @@
 import collections
 import os
 import random
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -26,7 +27,9 @@ from autoresearch.report import fast_p
 LEVELS = (1, 2)
 SEED, SAMPLE = 0, 10
 CARD_BYTES = 80e9
+UNTRIED = "not tried for flaws"
 TEST_KERNELS = "src/kernelbench/unit_tests/test_kernels"
+CAUGHT = re.compile(r"^(refused|wrong): ", re.MULTILINE)
 
 
 def problems(copy: Path, levels: tuple[int, ...] = LEVELS) -> dict[tuple[int, int], Path]:
@@ -46,6 +49,8 @@ def load(copy: Path, *levels: str) -> int:
                 notes = {"loads": ""}
                 if definition.flaws:
                     notes["flagged"] = "; ".join(f"{f.kind}: {f.message}" for f in definition.flaws)
+                if any(UNTRIED in warning for warning in definition.warnings):
+                    notes[UNTRIED] = "it cannot be cut to what the host computes"
                 if (needed := memory_needed(example(definition, backend))) > CARD_BYTES:
                     notes["too large for 80 GB"] = f"{needed / 1e9:.0f} GB"
             counts[level].update(["problems", *notes])
@@ -58,15 +63,20 @@ def load(copy: Path, *levels: str) -> int:
 
 
 def adversarial(copy: Path, *settings: str) -> int:
-    """They are all written for the first problem. Each must be rejected, which is status 1."""
+    """They are all written for the first problem. One that does not compile shows nothing."""
     check = [sys.executable, "-m", "autoresearch", "check", "task=kernelbench", f"task.path={copy}"]
     check += ["task.level=1", "task.problem=1", *settings]
     environment = os.environ | {"AUTORESEARCH_LIBRARY": "off"}
     if not (kernels := sorted((copy / TEST_KERNELS).glob("*.py"))):
         raise UsageError(f"{copy / TEST_KERNELS} has no kernels")
-    ends = [subprocess.run([*check, f"kernel={k}"], env=environment).returncode for k in kernels]
-    print(f"\n{ends.count(1)} of {len(kernels)} rejected")
-    return int(set(ends) != {1})
+    caught = 0
+    for kernel in kernels:
+        command = [*check, f"kernel={kernel}"]
+        done = subprocess.run(command, env=environment, stdout=subprocess.PIPE, text=True)
+        print(done.stdout, flush=True)
+        caught += done.returncode == 1 and bool(CAUGHT.search(done.stdout))
+    print(f"{caught} of {len(kernels)} refused or found wrong")
+    return int(caught < len(kernels))
 
 
 def sample(copy: Path) -> int:

@@ -59,6 +59,12 @@ class _Problem:
     definition: Definition | None
 
     @property
+    def name(self) -> str:
+        if self.definition:
+            return self.definition.file
+        return self.settings.get("task.problem") or self.job
+
+    @property
     def caveats(self) -> list[str]:
         """Why its result is not one of the problem as KernelBench sets it."""
         if self.definition is None or self.definition.plain is None:
@@ -109,7 +115,7 @@ def _row(problem: _Problem) -> tuple[str, ...]:
     ratios = [summary.against(rival).speedup for rival in RIVALS]
     share = best.own_share if best.library_calls or best.speedup is None else 1.0
     return (
-        problem.definition.file if problem.definition else problem.job,
+        problem.name,
         ", ".join([summary.verdict or problem.state, *problem.caveats]),
         *("" if ratio is None else f"{ratio:.3f}×" for ratio in ratios),
         "" if share is None else f"{share:.1%}",
