@@ -124,9 +124,9 @@ def _row(problem: _Problem) -> tuple[str, ...]:
 
 def _read(folder: Path) -> _Problem | None:
     """The summary decides, since `submit` may have found a kernel after the job failed."""
-    job, stored = read_job(folder), _stored_settings(folder)
-    settings = job.settings if job else stored
-    if NAME not in (settings.get("task"), stored.get("task")):
+    job = read_job(folder)
+    settings = job.settings if job else {}
+    if NAME not in (settings.get("task"), _stored_task(folder)):
         return None
     summary, definition = _Summary(), None
     with contextlib.suppress(OSError, UsageError):
@@ -135,9 +135,8 @@ def _read(folder: Path) -> _Problem | None:
     return _Problem(folder.name, settings, summary, str(job.state) if job else "failed", definition)
 
 
-def _stored_settings(folder: Path) -> dict[str, str]:
+def _stored_task(folder: Path) -> object:
     try:
-        task = yaml.safe_load((folder / CONFIG).read_bytes())["task"]
-        return {"task": str(task["name"]), "task.level": str(task.get("level"))}
+        return yaml.safe_load((folder / CONFIG).read_bytes())["task"]["name"]
     except (OSError, yaml.YAMLError, KeyError, TypeError):
-        return {}
+        return None
