@@ -209,6 +209,16 @@ def test_a_run_keeps_to_its_problem(tmp_path, workload, keys):
 
 
 @pytest.mark.slow
+def test_a_row_of_the_data_set_is_the_same_task_as_its_file(tmp_path, workload, keys):
+    pyarrow, parquet = pytest.importorskip("pyarrow"), pytest.importorskip("pyarrow.parquet")
+    row = {"code": PROBLEM, "level": 2, "name": "7_Normed", "problem_id": 7}
+    parquet.write_table(pyarrow.Table.from_pylist([row]), table := tmp_path / "level.parquet")
+    kind, _ = custom.opened(given := keys | {"path": str(table)}, BACKEND, "float16")
+    assert (kind.definition.file, kind.definition.source) == ("7_Normed.py", PROBLEM)
+    custom.require_same(run_of(tmp_path / "run", workload), given, keys)
+
+
+@pytest.mark.slow
 def test_a_level_is_swept_scored_worked_on_and_exported(tmp_path, copy):
     (tmp_path / "mine.py").write_text(SOLUTION)
     (tmp_path / "other.py").write_text(SOLUTION.replace("128", "64"))
