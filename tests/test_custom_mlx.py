@@ -188,6 +188,22 @@ def test_the_example_is_searched_on_the_backend_of_its_framework(tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.emulator
+def test_as_on_a_mac_it_is_timed_against_eager_and_mx_compile(tmp_path):
+    small = (
+        "\n\ndef supports(case, params):\n    return case.logits_0 <= 3 and case.logits_1 <= 40\n"
+    )
+    (tmp_path / "k.py").write_text(KERNEL.read_text() + small)
+    mac = ["backend=metal_mlx", "backend._target_=tests.simulated_mac.SimulatedMac"]
+    sizes = ["task.logits_0=3", "task.logits_1=40"]
+    done = cli("check", *EXAMPLE, *mac, *sizes, "kernel=k.py", cwd=tmp_path)
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert "eager" in done.stdout
+    assert "mx.compile" in done.stdout
+    assert "untimed" not in done.stdout
+
+
+@pytest.mark.slow
 def test_the_examples_kernel_fails_with_its_cap_built_in(tmp_path):
     (tmp_path / "k.py").write_text(KERNEL.read_text().replace("bias, cap],", "bias, 30.0],"))
     done = cli("check", *EXAMPLE, "kernel=k.py", cwd=tmp_path)

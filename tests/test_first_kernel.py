@@ -44,6 +44,9 @@ MORE = {
     "vector": Case(function("x, w", "return (x @ w).tanh()"), "r(1, 40), r(40, 24) / 6"),
     "split_sum": Case(function("x", "return x.float().square().sum()"), "(r(70000),)"),
     "transposed": Case(function("x, y", "return x.t() + y"), "r(70, 40), r(40, 70)"),
+    "fill": Case(
+        function("x, s", "return x.minimum(torch.tensor(s, device=x.device))"), "r(8, 16), 0.5"
+    ),
     "on_the_card": Case(
         function("x", "return x + torch.arange(8, device='cuda') / 8"), "(r(5, 8).cuda(),)"
     ),

@@ -8,6 +8,7 @@ import torch
 from torch._subclasses import fake_tensor
 from torch.fx import GraphModule, Interpreter, Node
 from torch.fx.experimental.proxy_tensor import make_fx
+from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves, tree_map
 
 from . import Untranslatable
@@ -57,7 +58,8 @@ def trace(
 
         def whole(*given: torch.Tensor) -> list[torch.Tensor]:
             arrays = {n: x.view(t.shape) for (n, t), x in zip(tensors.items(), given, strict=True)}
-            results = tree_leaves(function(*map((arrays | floats).get, examples)))
+            with _NumbersAsFills():
+                results = tree_leaves(function(*map((arrays | floats).get, examples)))
             return [each.clone(memory_format=torch.contiguous_format) for each in results]
 
         try:
@@ -99,6 +101,21 @@ def trace(
     return Traced(general, inputs, list(tensors), scalars)
 
 
+class _NumbersAsFills(TorchFunctionMode):
+    """Even a fake `torch.tensor(0.5, device="cuda")` keeps its value, and so asks for a card."""
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        if func in (torch.tensor, torch.as_tensor):
+            match args:
+                case [int() | float() as number]:
+                    return torch.full((), number, **(kwargs or {}))
+                case [[int() | float() as number]]:
+                    return torch.full((1,), number, **(kwargs or {}))
+        return func(*args, **(kwargs or {}))
+
+
 def _free_constants(graph: GraphModule) -> None:
     """Buffers would become inputs. Inductor writes out a plain attribute, if it is a short list."""
     vars(graph).update(graph._buffers)
@@ -132,7 +149,7 @@ def _varying(
             if one not in seen or seen[one] != twin_seen.get(two):
                 raise lost
             varying[node, one] = seen[one]
-        if node.op == "get_attr":  # `torch.tensor(eps)` holds the value where no node shows it.
+        if node.op == "get_attr":  # `torch.tensor([a, b])` holds the value where no node shows it.
             one, two = (getattr(owner, str(node.target)) for owner in (graph, twin))
             with fake_tensor.unset_fake_temporarily():
                 if not torch.equal(one, two):
