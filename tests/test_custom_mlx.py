@@ -160,7 +160,7 @@ def test_fused_operations_are_mlxs_own_but_in_float64(run, shapes):
         (["return x.T[1:]"], "a view of one"),
         (["return mx.abs(mx.fft.rfft(x))"], "complex numbers"),
         (["return x.view(mx.int16) + 1"], "reinterprets"),
-        (["return x * 2, 3"], "returns a int"),
+        (["return x * 2, 3"], "of type int"),
     ],
 )
 def test_what_cannot_be_judged_is_refused(lines, reason):

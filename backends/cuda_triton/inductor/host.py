@@ -80,7 +80,8 @@ class Host(ast.NodeTransformer):
             raise Untranslatable(NEEDS_A_TENSOR)
         arguments = list(map(ast.unparse, node.args))
         if called in ("empty_strided_cuda", "empty_strided_cpu"):
-            return _expression(_allocation(*arguments, self._device))
+            shape, strides, dtype = arguments
+            return _expression(_allocation(shape, strides, dtype, self._device))
         if called == "reinterpret_tensor":
             array, shape, strides, offset = arguments
             start = f", {array}.storage_offset() + {offset}" if offset != "0" else ""

@@ -77,7 +77,7 @@ class Primitive:
         if self.name in (*_PRODUCTS, "Softmax"):
             return first.shape[-1]
         if self.name == "Scan":
-            return first.shape[self.arguments[1]]
+            return first.shape[int(self.arguments[1])]
         return math.ceil(max(each.size for each in self.inputs) / max(self.outputs[0].size, 1))
 
     @property
@@ -130,7 +130,8 @@ def graph_of(function: Callable[..., Sequence[mx.array]], arrays: Sequence[mx.ar
         for each in entries
         if each["type"] == "primitive"
     ]
-    return Graph(*(values(by_type[key], key) for key in ("inputs", "outputs")), primitives)
+    inputs, outputs = (values(by_type[key], key) for key in ("inputs", "outputs"))
+    return Graph(inputs, outputs, primitives)
 
 
 def is_float(dtype: mx.Dtype) -> bool:

@@ -94,7 +94,7 @@ def _parts(result: Any) -> list[mx.array]:
     parts = list(parts) if isinstance(parts, tuple | list) else [parts]
     for part in (part for part in parts if not isinstance(part, mx.array)):
         raise UsageError(
-            f"it returns a {type(part).__name__}: return an array, or a flat tuple of them"
+            f"it returns a value of type {type(part).__name__}: return an array, or a flat tuple"
         )
     return parts
 

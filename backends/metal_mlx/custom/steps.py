@@ -5,7 +5,7 @@ import copy
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar
 
 import mlx.core as mx
 import numpy as np
@@ -20,6 +20,7 @@ from .calls import DTYPE
 from .fused import IN_FLOAT64
 from .graph import Primitive, graph_of, is_float
 
+_Tree = TypeVar("_Tree")
 _ON_SCALARS = frozenset(
     """add clip divide equal full greater greater_equal less less_equal logaddexp maximum minimum
     multiply not_equal power remainder subtract where""".split()
@@ -144,7 +145,8 @@ class Player:
 
 
 def arrays_in(tree: object) -> list[mx.array]:
-    return [leaf for _, leaf in tree_flatten([tree]) if isinstance(leaf, mx.array)]
+    named: Any = tree_flatten([tree])
+    return [leaf for _, leaf in named if isinstance(leaf, mx.array)]
 
 
 def kind_of(dtype: mx.Dtype) -> DType | None:
@@ -182,7 +184,7 @@ def _require_in_range(step: Step, arrays: list[mx.array]) -> None:
                 raise IndexError(f"an index is out of range for an axis of {length}")
 
 
-def _evaluated(result: Any) -> Any:
+def _evaluated(result: _Tree) -> _Tree:
     """Now, so that its operands are freed."""
     with _unless_transformed():
         mx.eval(arrays_in(result))
