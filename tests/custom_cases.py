@@ -49,10 +49,10 @@ CASES = {
             "scale = torch.rsqrt(h.square().mean(-1, keepdim=True) + eps)",
             "return (h * scale).to(x.dtype) * w * F.silu(gate)",
         ),
-        "r(512, 2048), r(512, 2048), torch.ones(2048).half(), 1e-5",
+        "r(512, 2048), r(512, 2048), torch.ones(2048).half(), 1e-7",
         {
             "no eps": (" + eps", ""),
-            "eps built in": (" + eps", " + 1e-5"),
+            "eps built in": (" + eps", " + 1e-7"),
             "no weight": (" * w ", " "),
             "scaled by 1.01": ("F.silu(gate)", "F.silu(gate) * 1.01"),
             "last column left out": (

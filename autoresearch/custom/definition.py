@@ -26,7 +26,8 @@ class Domain:
     special_share: float = 0.0
     order: Literal["any", "ascending", "permutation"] = "any"
     large: float = 1.0
-    """How many times the example's values the large ones are."""
+    small: float = 1e-3
+    """How many times the example's values the large and the small ones are."""
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,6 @@ from autoresearch.dtypes import DTYPES
 from autoresearch.judge.values import NORMAL
 from autoresearch.task import Array, Sizes, Values, evaluate_axis
 
-_SMALL = 1e-3
 _FINEST_SHARE = 1 << 16
 
 
@@ -63,7 +62,7 @@ def _floats(values: Values, one: Input, count: int) -> Array:
     domain, xp = one.domain, values.xp
     # Scaled up in every layer, a module's weights would only overflow.
     scaled = one.attribute is None and values.distribution in ("large", "small", "negative")
-    small = _SMALL if scaled else 1
+    small = domain.small if scaled else 1
     drawn = values.array((count,), large=domain.large, small=small, dtype="float32")
     if scaled and domain.spread:
         drawn *= math.hypot(domain.mean, domain.spread)

@@ -71,6 +71,14 @@ class Trial:
         masks = [xp.isnan(t.value) if t.undefined is None else t.undefined for t in targets]
         return max(int(xp.count_nonzero(mask)) / math.prod(mask.shape) for mask in masks)
 
+    def subnormal_share(self, targets: list[Target]) -> float:
+        xp, shares = self._xp, [0.0]
+        for operand, target in zip(self.workload.results, targets, strict=True):
+            if kind := DTYPES.get(self.workload.dtype_of(operand)):
+                faint = (xp.abs(target.value) < kind.least_scale) & (target.value != 0)
+                shares.append(int(xp.count_nonzero(faint)) / math.prod(faint.shape))
+        return max(shares)
+
     def flaws(self) -> Iterator[Flaw]:
         inputs = self.draw()
         first = self.call(self._eager(), inputs)

@@ -13,6 +13,7 @@ from autoresearch.custom import domains, user_file
 from autoresearch.custom.definition import Definition, Domain, Flaw, Input, Plain
 from autoresearch.custom.drawing import whole_range
 from autoresearch.custom.flaws import Trial, ignoring
+from autoresearch.custom.scales import with_scales
 from autoresearch.custom.sizes import Prober, Shapes
 from autoresearch.custom.source import module_name
 from autoresearch.custom.tasks import PlainTask, eager_run, example
@@ -21,10 +22,6 @@ from autoresearch.errors import UsageError
 from autoresearch.judge.values import DISTRIBUTIONS
 from autoresearch.operations import Blank, Example, Operation, Operations, Trace, UserFile
 
-_LARGE = (1000.0, 64.0, 16.0, 4.0)
-_ROOM = 4
-"""For the longer sums of the real sizes."""
-_MOST_UNDEFINED, _MOST_TIED = 0.01, 0.1
 # In elements and FLOPs: where flaws are sought, and the most that the host is asked to compute.
 _TRIAL, _MOST = (1 << 18, 1 << 26), (1 << 25, 1 << 33)
 _UNPACKED = {"none": "{}", "sequence": "tuple({})", "dict": "tuple({}.values())"}
@@ -66,7 +63,7 @@ class PlainSurvey:
             if not self._is_small(plain):
                 return self._untried(plain)
             plain = self._with_domains(plain)
-        plain = self._loosened(self._enlarged(plain))
+        plain = self._loosened(with_scales(plain, self._trial))
         plain = replace(plain, separable=self._is_separable(plain))
         flaws = self._flaws(plain, self._in_users_module(_UNPACKED[trace.container]))
         return replace(self._bare, plain=plain, flaws=tuple(flaws), warnings=tuple(self._warnings))
@@ -206,29 +203,6 @@ class PlainSurvey:
                 if all(map(self._runs, self._cases(looser := replace(plain, inputs=inputs)))):
                     plain = looser
         return plain
-
-    def _enlarged(self, plain: Plain) -> Plain:
-        """With large values that overflow nowhere: for all inputs together, then more for each."""
-
-        def scaled(factors: dict[str, float]) -> Plain:
-            own = {one.name: one.domain for one in plain.inputs}
-            return self._using(plain, {n: replace(own[n], large=f) for n, f in factors.items()})
-
-        def undefined(factors: dict[str, float]) -> float:
-            trial = self._trial(scaled({name: _ROOM * each for name, each in factors.items()}))
-            try:
-                return trial.undefined_share(trial.targets(trial.draw("large")))
-            except Exception:
-                return math.inf
-
-        most = min(undefined({}), _MOST_TIED) + _MOST_UNDEFINED
-        names = [one.name for one in plain.inputs if one.dtype in DTYPES and not one.attribute]
-        factors = dict.fromkeys(names, 1.0)
-        for group in (names, *([name] for name in names if names[1:])):
-            least = max((factors[name] for name in group), default=math.inf)
-            wishes = (factors | dict.fromkeys(group, each) for each in _LARGE if each > least)
-            factors = next((each for each in wishes if undefined(each) <= most), factors)
-        return scaled(factors)
 
     def _is_separable(self, plain: Plain) -> bool:
         workload, xp = self._task(replace(plain, separable=True)).miniature(), self._arrays.xp
