@@ -4,6 +4,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import PurePath
+from typing import ClassVar
 
 from autoresearch.backend import Backend
 from autoresearch.custom.definition import Input
@@ -20,7 +21,7 @@ from autoresearch.report import wording
 
 @dataclass(frozen=True)
 class KernelBenchExport:
-    keys = ("out",)
+    keys: ClassVar[tuple[str, ...]] = ("out",)
     backend: Backend
 
     def write(self, winners: Sequence[Winner], request: Request, say: Say) -> bool:
