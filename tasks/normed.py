@@ -1,7 +1,7 @@
 """What the fused tasks have in common: a norm before their work, and products of normed rows."""
 
 import math
-from abc import ABC
+from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import Any, ClassVar, Self
 
@@ -59,6 +59,10 @@ class NormedProducts(Task, ABC):
             return ()
         bias = [Operand("norm_bias", ("k",))] if self.norm == "layer" else []
         return (Operand("norm_weight", ("k",)), *bias, Scalar("eps"))
+
+    @property
+    @abstractmethod
+    def inputs(self) -> tuple[Operand | Scalar, ...]: ...
 
     @property
     def flops(self) -> int:

@@ -81,9 +81,10 @@ class Plain:
     @property
     def is_arithmetic(self) -> bool:
         """Its axes are evaluated, and its names written into files, even from a stranger's run."""
-        names = [each.name for each in (*self.inputs, *self.sizes)]
+        names = [one.name for one in self.inputs] + [size.name for size in self.sizes]
         caps = [cap for one in self.inputs for cap in one.domain.caps]
-        axes = [axis for each in (*self.inputs, *self.outputs) for axis in each.axes or ()]
+        axes = [axis for one in self.inputs for axis in one.axes or ()]
+        axes += [axis for output in self.outputs for axis in output.axes]
         words = {word for text in axes + caps for word in text.replace("(", "").split(" ")}
         known = {*(size.name for size in self.sizes), "+", "-", "*", "//"}
         return all(map(str.isidentifier, names)) and all(

@@ -5,7 +5,7 @@ import functools
 import tempfile
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 from autoresearch.backend import Backend
 from autoresearch.custom.definition import FORMAT, Definition
@@ -55,8 +55,9 @@ class Surveyor:
         """`source` stands for the file's text. A written task's dtype is by default the usual."""
         source = read_task(path) if source is None else _parsed(path, source)
         request = (str(path.absolute()), source, dtype and canonical_dtype(dtype), usual_dtype)
+        answer: Any = Definition | str
         try:
-            found = self._alive().ask(Definition | str, _SURVEY_S, "define", *request, function)  # type: ignore[arg-type, var-annotated]
+            found = self._alive().ask(answer, _SURVEY_S, "define", *request, function)
         except Rejection as failure:
             found = " ".join(failure.message.split())
         if isinstance(found, str):

@@ -147,7 +147,7 @@ class Researcher(Author):
             number=self._number,
             workload=step.workload,
             model=model.name,
-            parent=step.parent and step.parent.source_hash,
+            parent=step.parent.source_hash if step.parent else None,
             repairs=step.repairs,
             elapsed_s=session.meter.elapsed_s,
             cost=model.cost(prompt.tokens, reply_tokens),
