@@ -35,7 +35,7 @@ def has_processes(uuid: str) -> bool:
 
 def mig_instances() -> dict[str, str]:
     """The model of each, by UUID."""
-    found = {}
+    found: dict[str, str] = {}
     for nvml in _library():
         with contextlib.suppress(nvml.NVMLError):
             for index in range(nvml.nvmlDeviceGetCount()):
