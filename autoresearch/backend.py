@@ -298,6 +298,10 @@ class Backend(ABC):
         """Whether another program is using it, so that an idle one is to be preferred."""
         return False
 
+    def device_name(self, place: str) -> str | None:
+        """`Device.name` for an array whose `device` prints as `place`. None if all are alike."""
+        return None
+
     def rivals(self, own_processes: int) -> str | None:
         """A warning if something else is using the device. Called while we leave it idle."""
         return None

@@ -22,6 +22,11 @@ from autoresearch.task import Operand, Option, Task
 _REMEMBERED_SHAPES = 4096
 _ANY_MEANS = {"library_calls": True}
 """A program does not mind whether its kernel was allowed to call the framework."""
+_ELSEWHERE = "the library has nothing that was measured on {}"
+_NOT_TAKEN = (
+    "the library's kernel does not take these inputs, which may be strided or unaligned, need "
+    "gradients, or lie on a device that is not the current one"
+)
 _Signature = tuple[tuple[type, Any, Any], ...]
 """The class, shape and dtype of each input."""
 
@@ -30,10 +35,13 @@ _Signature = tuple[tuple[type, Any, Any], ...]
 class _Choice:
     run: Run
     reason: str
+    takes: Run | None = None
+    """For a kernel: whether it takes these very inputs, or passes them to the `framework`."""
+    framework: str = ""
 
 
 class Operation:
-    """Takes the task's inputs. It chooses once for each shape and dtype, at their first call."""
+    """Takes the task's inputs. It chooses once for each shape, dtype and device."""
 
     def __init__(
         self,
@@ -45,7 +53,7 @@ class Operation:
     ) -> None:
         """`example` has the options. Sizes that were `named` stand in for those of the inputs.
 
-        `origin` has the keys with which a search would find a custom task.
+        `origin` has the keys with which a search would find a custom task, and this library.
         """
         self._example, self._backend, self._origin = example, backend, origin
         self._sizes = {name: _size(name, named[name]) for name in example.sizes if name in named}
@@ -57,36 +65,44 @@ class Operation:
             and entry.options | _ANY_MEANS == example.options | _ANY_MEANS
         ]
         self._choice = functools.lru_cache(_REMEMBERED_SHAPES)(self._choose)
-        self._bound = functools.cache(self._bind)
+        self._loaded = functools.cache(self._load)
         self._framework = functools.cache(self._framework_of)
 
     def __call__(self, *inputs: Any) -> Any:
-        return self._choice(_signature(inputs)).run(*inputs)
+        return self._choice(_signature(inputs), _place(inputs)).run(*inputs)
 
     def explain(self, *inputs: Any) -> str:
-        """What is chosen for inputs of these shapes and this dtype, and why."""
-        return self._choice(_signature(inputs)).reason
+        """What runs on these inputs, and why."""
+        choice = self._choice(_signature(inputs), _place(inputs))
+        if choice.takes and not choice.takes(*inputs):
+            return f"{choice.framework}: {_NOT_TAKEN}"
+        return choice.reason
 
-    def _choose(self, signature: _Signature) -> _Choice:
+    def _choose(self, signature: _Signature, place: str) -> _Choice:
         backend, sizes, dtype = self._case(signature)
         framework = self._framework(backend)
         wanted = (backend.name, sizes, dtype)
         entries = [e for e in self._entries if (e.backend, e.sizes, e.dtype) == wanted]
-        found = self._winner(backend, entries)
+        found = self._winner(backend, place, entries)
         if isinstance(found, str):
-            return _Choice(self._bound(framework.source), f"{framework.name}: {found}")
+            return _Choice(self._loaded(framework.source)[1], f"{framework.name}: {found}")
         measured = found.measurement
         speed = f"{measured.speedup.ratio:.3f}× the speed of {measured.baseline}"
-        return _Choice(self._bound(found.exported), f"{found.kernel}: {speed} at {found.workload}")
+        loaded, run = self._loaded(found.exported)
+        reason = f"{found.kernel}: {speed} at {found.workload}"
+        return _Choice(run, reason, loaded.function("kernel_for"), framework.name)
 
-    def _winner(self, backend: Backend, entries: list[Entry]) -> Entry | str:
+    def _winner(self, backend: Backend, place: str, entries: list[Entry]) -> Entry | str:
         """Or why there is none."""
         if not entries:
             return "the library has nothing for these sizes and this dtype"
+        # Inputs that lie elsewhere must not start the device, which a forked process cannot.
+        if (name := backend.device_name(place)) and all(entry.device != name for entry in entries):
+            return _ELSEWHERE.format(name)
         if isinstance(device := _device(backend), str):
             return device
-        if not (entries := [entry for entry in entries if entry.device == device.name]):
-            return f"the library has nothing that was measured on {device.name}"
+        if not (entries := [entry for entry in entries if entry.device == (name or device.name)]):
+            return _ELSEWHERE.format(device.name)
         versions = versions_of(device)
         if current := [entry for entry in entries if not entry.changes(versions)]:
             winners = [entry for entry in current if entry.wins]
@@ -121,16 +137,16 @@ class Operation:
     def _framework_of(self, backend: Backend) -> Kernel:
         return catalogue.baselines(backend, self._example)[0]
 
-    def _bind(self, source: str) -> Run:
-        kernel = Kernel.parse(self._example.name, source)
-        return Loaded(kernel, {}).bind(Candidate(kernel, {}), self._example)
+    def _load(self, source: str) -> tuple[Loaded, Run]:
+        loaded = Loaded(kernel := Kernel.parse(self._example.name, source), {})
+        return loaded, loaded.bind(Candidate(kernel, {}), self._example)
 
     def _command(self, entry: Entry) -> str:
         usual = self._example.option_defaults()
         changed = {key: value for key, value in entry.options.items() if value != usual.get(key)}
         keys = entry.sizes | changed | {"dtype": entry.dtype}
         words = [f"task={entry.task}", f"backend={entry.backend}"]
-        words += [f"task.{key}={value}" for key, value in self._origin.items()]
+        words += [f"{key}={value}" for key, value in self._origin.items()]
         words += [f"task.{key}={str(value).lower()}" for key, value in keys.items()]
         return f"python -m autoresearch {shlex.join(words)} budget.trials=1"
 
@@ -155,7 +171,9 @@ def load(
         example = shipped.example(task, settings)
     if backend:
         catalogue.baselines(backend, example)
-    return Operation(example, settings, backend, Library.chosen(library), origin)
+    if (chosen := Library.chosen(library)) and library:
+        origin["library"] = str(chosen.path)
+    return Operation(example, settings, backend, chosen, origin)
 
 
 def _custom(
@@ -179,7 +197,7 @@ def _custom(
     for key in settings.keys() - (keys := {*example.sizes, *example.options, "dtype"}):
         raise unknown(f"setting of {file.name}", key, keys)
     options = {key: value for key, value in settings.items() if key in example.options}
-    origin = {"path": str(file), "function": definition.title}
+    origin = {"task.path": str(file), "task.function": definition.title}
     return replace(example, **options), backend, origin
 
 
@@ -195,6 +213,14 @@ def _dtype_name(dtype: object) -> str:
 
 def _signature(inputs: tuple[Any, ...]) -> _Signature:
     return tuple([(type(x), getattr(x, "shape", None), getattr(x, "dtype", None)) for x in inputs])
+
+
+def _place(inputs: tuple[Any, ...]) -> str:
+    """As text, since not every framework's devices can be hashed."""
+    for each in inputs:
+        if (device := getattr(each, "device", None)) is not None:
+            return str(device)
+    return ""
 
 
 @functools.cache

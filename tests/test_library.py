@@ -23,12 +23,13 @@ from autoresearch.backends.cpu_c.backend import CpuC
 from autoresearch.cli.main import main
 from autoresearch.errors import Rejection, UsageError
 from autoresearch.export.best import standalone
+from autoresearch.judge.lab import UNREPEATABLE
 from autoresearch.kernel import Candidate, Kernel
 from autoresearch.search.librarian import Librarian
 from autoresearch.search.progress import Champion, Standing
 from autoresearch.store.library import VARIABLE, Library, read_entry
 from autoresearch.tasks.softmax import Softmax
-from autoresearch.trial import Peer, Speedup, Status
+from autoresearch.trial import Outcome, Peer, Speedup, Status
 
 from . import scripted_judge
 from .scripted_judge import kernel
@@ -138,6 +139,71 @@ def test_a_kernel_that_proves_wrong_is_taken_out_at_every_size(library, monkeypa
     assert "has proved wrong" in capfd.readouterr().out
 
 
+def fail(monkeypatch, speed, status, message="it failed"):
+    """That kernel's trials."""
+    honest = scripted_judge.Examiner.quick
+
+    def quick(self, candidate, *rest):
+        doomed = f"SPEED = {speed}" in candidate.kernel.source
+        return Outcome(status, message) if doomed else honest(self, candidate, *rest)
+
+    monkeypatch.setattr(scripted_judge.Examiner, "quick", quick)
+
+
+@pytest.mark.parametrize(
+    ("status", "message", "left"),
+    [
+        (Status.WRONG, "the last row is missing", {8: 1.4}),
+        (Status.WRONG, UNREPEATABLE, {8: 9, 16: 9}),
+        (Status.REFUSED, "it tampered with the judge", {8: 1.4}),
+        (Status.RUNTIME_ERROR, "an illegal memory access", {8: 1.4, 16: 9}),
+        (Status.TIMEOUT, "still running", {8: 9, 16: 9}),
+    ],
+)
+def test_a_failure_takes_out_what_it_puts_in_doubt(library, monkeypatch, status, message, left):
+    plant(9, rows=8)
+    plant(9, rows=16)
+    fail(monkeypatch, 9, status, message)
+    search("judge.deterministic=true")
+    assert held(library) == left
+
+
+def test_a_search_that_did_not_start_from_the_library_takes_out_too(library, monkeypatch):
+    search(rows=16)
+    fail(monkeypatch, 1, Status.WRONG)
+    assert main(["-m", "task=softmax", "backend=cpu_c", "seed=1"]) == 1
+    assert not held(library)
+
+
+@pytest.mark.parametrize("status", [Status.BAD_MEASUREMENT, Status.TIMEOUT])
+def test_a_winner_that_its_own_run_has_dropped_is_not_served(library, monkeypatch, status):
+    run = search()
+
+    def full(*_):
+        raise Rejection(status, "it failed")
+
+    monkeypatch.setattr(scripted_judge.Examiner, "full", full)
+    assert main([f"run={run}"]) == 1
+    assert not runs_kernel(autoresearch.load("softmax"))
+
+
+def test_a_win_that_has_become_a_tie_is_not_served_without_a_closing_measurement(library):
+    plant(3)
+    (entry,) = library.entries()
+    tie = dataclasses.replace(entry.measurement, speedup=Speedup(1, 0.9, 1.1), sustained=None)
+    library.offer(dataclasses.replace(entry, measurement=tie))
+    assert not runs_kernel(autoresearch.load("softmax"))
+
+
+def test_a_win_over_an_incumbent_alone_says_nothing_of_the_framework(library, monkeypatch):
+    usual = autoresearch.catalogue.baselines
+    incumbent = Kernel.parse("ggml", "INCUMBENT = True\ndef run(x): pass")
+    monkeypatch.setattr("autoresearch.catalogue.baselines", lambda *a: [*usual(*a), incumbent])
+    monkeypatch.setattr(scripted_judge.Examiner, "_library", lambda *_: "ggml")
+    plant(3)
+    assert not runs_kernel(autoresearch.load("softmax"))
+
+
 def test_start_and_sweeps_add_to_the_library_and_do_not_start_from_it(library):
     Path("mine.py").write_text(kernel(2))
     search("start=mine.py")
@@ -198,11 +264,12 @@ def test_another_version_is_measured_again_before_load_believes_it(library, monk
     plant(3)
     assert runs_kernel(autoresearch.load("softmax"))
     change_device(monkeypatch, versions={"numpy": "2"})
+    monkeypatch.setenv(VARIABLE, "off")
     with pytest.warns(UserWarning, match=r"numpy 1 \(now 2\)") as caught:
-        assert not runs_kernel(autoresearch.load("softmax"))
+        assert not runs_kernel(autoresearch.load("softmax", library=library.path))
     assert caught[0].filename == __file__
     assert main(shlex.split(str(caught[0].message).partition("-m autoresearch")[2])) == 0
-    assert runs_kernel(autoresearch.load("softmax"))
+    assert runs_kernel(autoresearch.load("softmax", library=library.path))
     assert [entry.versions["numpy"] for entry in library.entries()] in (["1", "2"], ["2", "1"])
 
 
@@ -216,11 +283,38 @@ def test_load_runs_a_kernel_only_where_it_won(library, monkeypatch):
     assert loaded.explain(X[:4]) == "NumPy: the library's kernel was not faster"
     for other in (X.astype(np.float64), np.ones((16, 8), np.float32).T):
         assert not runs_kernel(loaded, other)
+        assert loaded.explain(other).startswith("NumPy: ")
     assert runs_kernel(autoresearch.load("softmax", rows=8, dtype=np.float32), X[:5])
     assert not runs_kernel(autoresearch.load("softmax", rows=4))
     assert not runs_kernel(autoresearch.load("softmax", library="off"))
     change_device(monkeypatch, name="another")
     assert not runs_kernel(autoresearch.load("softmax"))
+
+
+def test_the_inputs_own_device_counts_and_not_the_machines_first(library, monkeypatch):
+    class Placed(np.ndarray):
+        device = None
+
+    first, second = X.view(Placed), X.view(Placed)
+    first.device, second.device = "card:0", "card:1"
+    models = {"card:0": "another", "card:1": "scripted"}
+    monkeypatch.setattr(CpuC, "device_name", lambda _, place: models[place])
+    plant(3)
+    change_device(monkeypatch, name="another")
+    loaded = autoresearch.load("softmax")
+    assert [runs_kernel(loaded, x) for x in (second, first)] == [True, False]
+
+
+@pytest.mark.triton
+def test_tensors_on_the_host_leave_the_card_alone(library, monkeypatch):
+    """A forked loader of data may not touch it."""
+    import torch
+
+    plant(3)
+    (entry,) = library.entries()
+    library.offer(dataclasses.replace(entry, backend="cuda_triton"))
+    monkeypatch.setattr(operation, "_device", lambda _: pytest.fail("it asked the card"))
+    assert "measured on cpu" in autoresearch.load("softmax").explain(torch.ones(8, 16))
 
 
 def test_a_tie_with_a_library_that_load_cannot_call_is_a_win_over_the_framework(library):

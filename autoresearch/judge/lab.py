@@ -24,6 +24,7 @@ from autoresearch.task import Sizes, Task
 from autoresearch.trial import Params, Resources, Status
 
 T = TypeVar("T")
+UNREPEATABLE = "two calls on the same inputs gave different bits (judge.deterministic)"
 
 _JUDGE_S, _SELF_TEST_S = 1800.0, 60.0
 _LEAST_FREE_DISK = 32 << 20
@@ -131,8 +132,7 @@ class Lab:
         if ruling.complaint:
             raise Rejection(Status.WRONG, ruling.complaint)
         if ruling.repeated is False and self.settings.deterministic:
-            message = "two calls on the same inputs gave different bits (judge.deterministic)"
-            raise Rejection(Status.WRONG, message)
+            raise Rejection(Status.WRONG, UNREPEATABLE)
         return ruling.repeated
 
     def discard(self, worker: Child) -> None:

@@ -85,7 +85,8 @@ def _wait(
 
 
 def _path(slot: Slot) -> Path:
-    return Path(os.environ.get(FOLDER) or _SHARED, f"autoresearch-{slot.name}.lock").expanduser()
+    folder = os.path.expanduser(os.environ.get(FOLDER) or _SHARED)
+    return Path(folder, f"autoresearch-{slot.name}.lock")
 
 
 def _lock(slot: Slot, undo: contextlib.ExitStack) -> bool:

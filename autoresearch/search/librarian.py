@@ -15,12 +15,13 @@ from autoresearch.search.progress import Standing
 from autoresearch.store.library import Entry, Library, versions_of
 from autoresearch.store.recalled import Recalled
 from autoresearch.task import Task
-from autoresearch.trial import Trial
+from autoresearch.trial import Status, Trial
 
 _NEAREST = 4
 _MARK = " (library)"
 # Of the baseline's speed. The full check of a slower kernel is long, and likely to be moot.
 _WORTH_LEADING = 0.5
+_UNSOUND, _BROKEN = (Status.WRONG, Status.REFUSED), (Status.RUNTIME_ERROR, Status.CRASHED)
 
 
 class Librarian:
@@ -64,9 +65,14 @@ class Librarian:
     def keep(self, standing: Standing) -> None:
         """Offer its champion, if that was timed, and by a task that can tell right from wrong."""
         workload, champion = standing.workload, standing.champion
-        if champion is None or champion.findings.measurement is None:
+        if champion is None or (measured := champion.findings.measurement) is None:
             return
         if isinstance(workload, CustomTask) and workload.definition.flaws:
+            return
+        framework, *others = catalogue.baselines(self._backend, workload)
+        # An incumbent is the baseline even where the framework is faster.
+        imposed = any(each.incumbent and each.name == measured.baseline for each in others)
+        if imposed and all(peer.name != framework.name for peer in measured.peers):
             return
         entry = Entry(
             backend=self._backend.name,
@@ -82,8 +88,8 @@ class Librarian:
             source=champion.candidate.kernel.source,
             params=champion.candidate.params,
             exported=champion.exported.source,
-            measurement=champion.findings.measurement,
-            framework=catalogue.baselines(self._backend, workload)[0].name,
+            measurement=measured,
+            framework=framework.name,
             run=self._run,
             measured=datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds"),
         )
@@ -91,17 +97,25 @@ class Librarian:
         with self._writing():
             self._library.offer(entry, beaten)
 
-    def withdraw(self, workload: Task, trial: Trial) -> None:
-        """It was wrong here, so it goes at every size. Under other versions it may be right."""
+    def withdraw(self, workload: Task, trial: Trial, status: Status) -> None:
+        """Take out the entries that this failure puts in doubt."""
+        how = "proved wrong" if status is Status.WRONG else f"failed ({status})"
         for entry in self._of_task(workload):
             same = entry.setting == (trial.source_hash, trial.params)
-            if same and self._is_alike(entry, workload) and not entry.changes(self._versions):
+            if same and self._is_in_doubt(entry, workload, status):
                 with self._writing():
                     self._library.withdraw(entry)
                     self._warn(
-                        f"the library's kernel for {entry.workload} has proved wrong, and is "
+                        f"the library's kernel for {entry.workload} has {how}, and is "
                         f"taken out. It came from {entry.run}"
                     )
+
+    def _is_in_doubt(self, entry: Entry, workload: Task, status: Status) -> bool:
+        if not self._is_alike(entry, workload) or entry.changes(self._versions):
+            return False
+        # Any other failure may be this machine's doing, but a run cannot vouch for what it drops.
+        lost_here = entry.sizes == workload.sizes and (status in _BROKEN or entry.run == self._run)
+        return status in _UNSOUND or lost_here
 
     def _of_task(self, workload: Task) -> Iterator[Entry]:
         for entry in self._library.entries(workload.name):

@@ -13,7 +13,7 @@ from autoresearch import catalogue
 from autoresearch.backend import Backend, Device
 from autoresearch.errors import Rejection, UsageError
 from autoresearch.judge.examiner import Examiner
-from autoresearch.judge.lab import Lab
+from autoresearch.judge.lab import UNREPEATABLE, Lab
 from autoresearch.judge.profile import hardware_counters
 from autoresearch.kernel import Kernel
 from autoresearch.model.demand import Subject
@@ -32,7 +32,7 @@ from autoresearch.store.folder import RunFolder, stored_proof
 from autoresearch.store.library import Library
 from autoresearch.store.recalled import Recalled
 from autoresearch.task import Task
-from autoresearch.trial import Trial
+from autoresearch.trial import Status, Trial
 
 # A search goes on this many times as long as verifying a combined file took, before the next.
 _TUNING_PER_DELIVERY = 10
@@ -172,7 +172,7 @@ class Session:
                 self.meter,
                 self.observer,
                 partial(self._new_best, place),
-                partial(self._proved_wrong, workload),
+                partial(self._failed, workload),
             )
             study.unserved = self._refused.get(workload)
             self.studies.append(study)
@@ -340,10 +340,10 @@ class Session:
             "or llm.model=NAME, or send one with the submit command"
         )
 
-    def _proved_wrong(self, workload: Task, trial: Trial) -> None:
+    def _failed(self, workload: Task, trial: Trial, status: Status, message: str) -> None:
         # What fails only `judge.deterministic` is right for everyone else.
-        if self._librarian and not self.plan.judge.deterministic:
-            self._librarian.withdraw(workload, trial)
+        if self._librarian and UNREPEATABLE not in message:
+            self._librarian.withdraw(workload, trial, status)
 
     def _new_best(self, place: int) -> None:
         self.publish(State.RUNNING)

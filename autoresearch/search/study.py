@@ -50,7 +50,7 @@ class Study:
         meter: Meter,
         observer: Observer,
         on_new_best: Callable[[], None],
-        on_wrong: Callable[[Trial], None],
+        on_failure: Callable[[Trial, Status, str], None],
     ) -> None:
         self._recalled = [each for each, _ in recalled]
         # A model's first request builds on the first of these.
@@ -81,7 +81,7 @@ class Study:
         self._folder = folder
         self._meter = meter
         self._observer = observer
-        self._on_new_best, self._on_wrong = on_new_best, on_wrong
+        self._on_new_best, self._on_failure = on_new_best, on_failure
         self._earlier_best: Trial | None = None
         self._leaders = Leaders(examiner, self.standing, folder, meter, self._record)
         brief = meter.ends_at_plateau
@@ -253,13 +253,9 @@ class Study:
         self._tuner.add(kernel, supported)
         return None if supported else kernel.excuse(workload)
 
-    def _recall_of(self, candidate: Candidate) -> Recalled | None:
-        setting = candidate.kernel.hash, candidate.params
-        return next((r for r in self._recalled if (r.source_hash, r.params) == setting), None)
-
     def _leads(self, candidate: Candidate) -> bool:
-        recalled = self._recall_of(candidate)
-        return bool(recalled and recalled.leads)
+        setting = candidate.kernel.hash, candidate.params
+        return any(r.leads and (r.source_hash, r.params) == setting for r in self._recalled)
 
     def _in_flight(self) -> collections.Counter[str]:
         return collections.Counter(candidate.kernel.hash for candidate in self.building.values())
@@ -303,9 +299,9 @@ class Study:
         self._bar = max(self._bar, trial.speedup or 0.0)
         self._may_promote |= self._leaders.challenges(trial)
         self._observer.trial(trial, self.standing, self._meter.spent)
-        if trial.status is Status.WRONG and self._recall_of(candidate):
-            self._on_wrong(trial)
-        elif trial.status is Status.OK and self._leads(candidate):
+        if trial.status is not Status.OK:
+            self._on_failure(trial, trial.status, trial.message)
+        elif self._leads(candidate):
             self._earlier_best = trial
 
     @contextlib.contextmanager
@@ -329,5 +325,4 @@ class Study:
             self._on_new_best()
         elif verdict.decision == "rejected":
             self._bar, self._may_promote = 0.0, True  # The bar may have been this trial's.
-            if verdict.status is Status.WRONG:
-                self._on_wrong(trial)
+            self._on_failure(trial, verdict.status, verdict.message)

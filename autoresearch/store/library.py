@@ -139,8 +139,10 @@ class Library:
             with contextlib.suppress(Unreadable):
                 held = read_entry(path)
                 if held.setting == entry.setting:
-                    # Only a closing measurement has the other libraries' times.
-                    if held.measurement.sustained and not entry.measurement.sustained:
+                    # Unless it is the baseline, the framework is timed only at the close.
+                    new = entry.measurement
+                    tells = new.sustained or new.baseline == entry.framework
+                    if held.measurement.sustained and not tells:
                         return True
                 elif held.setting not in beaten and not entry.outruns(held):
                     return False

@@ -130,6 +130,11 @@ class CudaTriton(Backend):
     def is_busy(self, slot: Slot) -> bool:
         return occupancy.has_processes(slot.name)
 
+    def device_name(self, place: str) -> str:
+        import torch
+
+        return torch.cuda.get_device_name(place) if place.startswith("cuda") else place
+
     def rivals(self, own_processes: int) -> str | None:
         return occupancy.other_processes(own_processes)
 
