@@ -98,6 +98,7 @@ def test_a_wrong_kernel_never_shows_its_speed():
     assert Page().text["verdict"].startswith("faster: 2.000×")
     assert "2 only timed briefly" in Page().text["progress"]
     assert not re.search(r"7\.\d+×", Page().text[None])
+    assert max(float(row["speedup"] or 0) for row in tsv(RUN)) == 2
     assert search(source=kernel(7, fault="full"), run="other") == 1
     assert Page(Path("other")).text["verdict"] == "no kernel has passed the full check, in 1 trial."
 
@@ -299,6 +300,33 @@ def test_a_sweep_has_a_row_for_its_seeds_and_counts_only_what_is_done(capfd):
     assert "because of b" in page.text["failures"]
     assert not {"script", "img"} & page.tags
     assert page.commands[:2] == [["-m", "key=a,b"], ["-m", "key=a,b", f"run={SWEEP.absolute()}"]]
+
+
+def amend(number, **changes):
+    file = SWEEP / f"#{number}/summary.json"
+    file.write_text(json.dumps(json.loads(file.read_text()) | changes))
+
+
+def test_a_job_counts_only_while_its_result_stands():
+    keep_sweep(*[("a", State.DONE, speedup) for speedup in (2, 99, 99, 99)])
+    amend(1, state="stopped")
+    amend(2, task="model", model={"proved": False})
+    (SWEEP / "#3/summary.json").write_text("{")
+    assert report(SWEEP) == 0
+    (row,) = tsv(SWEEP)
+    assert (row["highest"], row["outcome"]) == ("2.000", "2 interrupted, 1 faster, 1 unproved")
+    assert "provisional" in Page(SWEEP).text["verdict"]
+
+
+def test_jobs_on_different_devices_share_no_row():
+    keep_sweep(("a", State.DONE, 1), ("a", State.DONE, 4))
+    amend(0, device="H100")
+    amend(1, device="T4")
+    assert report(SWEEP) == 0
+    assert [(row["device"], row["speedup"]) for row in tsv(SWEEP)] == [
+        ("T4", "4.000"),
+        ("H100", "1.000"),
+    ]
 
 
 def test_a_sweep_says_when_its_leader_is_not_clear():

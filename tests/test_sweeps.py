@@ -2,6 +2,7 @@
 
 import re
 import shlex
+import shutil
 from importlib.util import find_spec
 
 import pytest
@@ -73,6 +74,43 @@ def test_an_interrupted_sweep_does_only_what_is_left(tmp_path, opened, monkeypat
     assert main([*again, "budget.trials=2"]) == 0
     sweep = read_sweep(folder)
     assert [summary(sweep.folder(job))["trials"] for job in sweep.jobs] == [2, 2, 2]
+
+
+@pytest.mark.parametrize("file", ["sweep.json", "*/job.json", "*/summary.json"])
+def test_the_same_command_mends_a_record_that_a_crash_has_emptied(tmp_path, opened, file):
+    words = [*BASE, "start=k.py", "seed=0,1", "budget.trials=2"]
+    assert main(words) == 0
+    table = (tmp_path / "s/results.tsv").read_text()
+    next((tmp_path / "s").glob(file)).write_text("")
+    assert main(words) == 0
+    assert (tmp_path / "s/results.tsv").read_text() == table
+
+
+def test_a_copy_of_a_job_is_no_seed_and_a_foreign_file_no_job(tmp_path, opened, capfd):
+    assert main([*BASE, "start=k.py", "seed=0"]) == 0
+    (job,) = (tmp_path / "s").glob("*/job.json")
+    shutil.copytree(job.parent, tmp_path / "s/backup")
+    (tmp_path / "s/notes").mkdir()
+    (tmp_path / "s/notes/job.json").write_text("{}")
+    assert main(["report", "run=s"]) == 0
+    shown = capfd.readouterr().out
+    assert "backup is passed over" in shown
+    assert "notes is passed over" in shown
+    assert states(tmp_path / "s") == ["done"]
+    shutil.rmtree(job.parent)
+    job.parent.touch()
+    assert main([*BASE, "start=k.py", "seed=0"]) == 2
+
+
+def test_a_sweep_goes_on_after_it_has_moved_with_its_files(tmp_path, opened, monkeypatch):
+    (tmp_path / "old").mkdir()
+    shutil.move("k.py", "old")
+    monkeypatch.chdir("old")
+    assert main([*BASE, "start=k.py", "seed=0"]) == 0
+    monkeypatch.chdir(shutil.move(tmp_path / "old", tmp_path / "new"))
+    assert main([*BASE, "start=k.py", "seed=0,1"]) == 0
+    assert len(opened) == 2
+    assert read_sweep(tmp_path / "new/s").varied == ["seed"]
 
 
 def test_jobs_that_never_began_leave_with_their_command(tmp_path, opened, monkeypatch):

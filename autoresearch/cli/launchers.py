@@ -6,6 +6,7 @@ each, so that no job's death ends the sweep. Hydra has no hook there, so two met
 
 import contextlib
 import dataclasses
+import os
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures.process import BrokenProcessPool
 from typing import Any
@@ -71,12 +72,16 @@ class Supervisor(Launcher):
 
     def _enrol(self, job: Job, overrides: Sequence[str]) -> bool:
         """Returns whether it has work to do."""
-        known = self._job(job.name)
+        known, path = self._job(job.name), self._folder / job.name
+        if os.path.lexists(path) and not path.is_dir():
+            raise UsageError(f"{path} is in the way of a job's folder: move it")
         settled = False
         if known and known.state is State.DONE:
-            settled = is_settled(known, self._loader.load_sweep_config(self._config, [*overrides]))
+            composed = self._loader.load_sweep_config(self._config, [*overrides])
+            known = dataclasses.replace(known, number=job.number, settings=job.settings)
+            settled = is_settled(known, path, composed)
         if known and settled:
-            keep_job(self._folder, dataclasses.replace(known, number=job.number))
+            keep_job(self._folder, known)
         elif not (known and known.state is State.RUNNING):
             keep_job(self._folder, job)
         self.names.append(job.name)

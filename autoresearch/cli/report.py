@@ -83,6 +83,8 @@ def report_sweep(path: Path) -> tuple[Comparison, list[Table]]:
 def show_sweep(path: Path, display: Display) -> None:
     """Write them, and show the comparison in the terminal too."""
     comparison, more = report_sweep(path)
+    for warning in comparison.sweep.warnings:
+        display.warning(warning)
     display.tables([each for each in (comparison.table, *more) if each.rows])
     display.say(f"\n{provisionally(comparison.verdict, comparison.provisional)}", "bold")
 
@@ -98,7 +100,8 @@ def _report_job(path: Path, display: Display) -> None:
 
 def write(account: Account, *, with_chart: bool) -> None:
     folder = account.folder
-    rows = table.rows(folder.trials.records, folder.verdicts.records)
+    timed = {t.number for shape in account.shapes for t in shape.trials if shape.speed(t)}
+    rows = table.rows(folder.trials.records, folder.verdicts.records, timed)
     folder.write(_TABLE, table.tsv(table.COLUMNS, rows).encode())
     folder.write(PAGE, run_page(account, repeat.of_run(folder)))
     if with_chart:

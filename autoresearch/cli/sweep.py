@@ -22,7 +22,16 @@ from autoresearch.cli.sweep_job import Runner
 from autoresearch.errors import UsageError
 from autoresearch.report.page import PAGE
 from autoresearch.store.folder import holds_run, writable_folder
-from autoresearch.store.sweep import JOB, Job, Process, State, holds_sweep, keep_job, read_sweep
+from autoresearch.store.sweep import (
+    JOB,
+    Job,
+    Process,
+    State,
+    holds_sweep,
+    keep_job,
+    read_sweep,
+    refuse_newer,
+)
 
 _LOCK, _HYDRAS_OWN = ".lock", "multirun.yaml"
 _POLL_S = 1.0
@@ -61,7 +70,7 @@ def sweep(arguments: Arguments) -> int:
 @contextlib.contextmanager
 def _held(folder: Path) -> Iterator[None]:
     if holds_sweep(folder):
-        read_sweep(folder)  # It may be of a newer format.
+        refuse_newer(folder)
     else:
         for name in filter(lambda name: (folder / name).exists(), (PAGE, "results.tsv")):
             raise UsageError(f"{folder} holds {name} but is no sweep: give another run=")

@@ -18,6 +18,7 @@ from autoresearch.store.sweep import Job
 
 _LITERAL = ("start", "model", "task.path", "tokens")
 """Hydra never sees their values: it sweeps over their places in a list."""
+KNOWN_BY_CONTENT = ("start", "task.path")
 _PLACE = "place_of_"
 _PLUGINS, _PRESETS = ("hydra/launcher", "hydra/sweeper"), "hydra/preset"
 _LONGEST_NAME = 120
@@ -29,15 +30,19 @@ class Axes:
     literals: dict[str, list[str]]
     stand_ins: list[str]
     """Let Hydra check the keys. Each job then makes these choices on the machine where it runs."""
+    as_typed: dict[str, str]
+    """Relative paths, by their absolute ones. Jobs keep their names when the whole tree moves."""
 
     @classmethod
     def of(cls, arguments: Arguments) -> Self:
         literals: dict[str, list[str]] = {}
+        as_typed = {}
         for key, equals, value in (word.partition("=") for word in arguments.words):
             if equals and (key := key.strip()) in _LITERAL:
-                literals.setdefault(key, []).extend(
-                    [value] if key == "tokens" else _paths(key, value)
-                )
+                values = [value] if key == "tokens" else _paths(key, value)
+                literals.setdefault(key, []).extend(values)
+                if key in KNOWN_BY_CONTENT and not os.path.isabs(os.path.expanduser(value)):
+                    as_typed |= {v: os.path.relpath(v) for v in values if os.path.isabs(v)}
         stand_ins = [] if arguments.has("backend") else config.with_backend([])
         if arguments.command == "model":
             if "model" not in literals:
@@ -46,7 +51,7 @@ class Axes:
             stand_ins += config.FOR_A_MODEL[1:]
         elif not arguments.has("task") and "replay" not in arguments.paths:
             raise UsageError(f"name the tasks: task={','.join(config.choices('task'))}")
-        return cls(arguments, literals, stand_ins)
+        return cls(arguments, literals, stand_ins, as_typed)
 
     @property
     def overrides(self) -> list[str]:
@@ -67,7 +72,11 @@ class Axes:
         # What a resume may change stays out of the names, unless it tells the jobs apart.
         fixed = {key_of(each) for each in self.arguments.overrides if not is_sweep(each)}
         unnamed = {key for key in fixed if key.lstrip("~").partition(".")[0] in resume.CHANGEABLE}
-        named = {key: value for key, value in settings.items() if key not in unnamed}
+        named = {
+            key: self.as_typed.get(value, value)
+            for key, value in settings.items()
+            if key not in unnamed
+        }
         return Job(_folder_name(named), number, settings)
 
     def arguments_of(self, overrides: Sequence[str], folder: Path) -> Arguments:

@@ -20,7 +20,7 @@ from autoresearch.cli.display import Display
 from autoresearch.cli.model import model
 from autoresearch.cli.search import search
 from autoresearch.cli.submitit_jobs import EXECUTOR, stopping_when_evicted
-from autoresearch.cli.sweep_axes import Axes
+from autoresearch.cli.sweep_axes import KNOWN_BY_CONTENT, Axes
 from autoresearch.errors import UsageError
 from autoresearch.report.account import Summary
 from autoresearch.store.sweep import LOG, Job, Process, State, keep_job, read_job
@@ -46,7 +46,7 @@ class Runner:
         turn = filelock.FileLock(path / ".job.lock")
         with stopping_when_evicted(), turn, self._surroundings(path):
             known = read_job(path) or job
-            if is_settled(known, composed):
+            if is_settled(known, path, composed):
                 return
             job = dataclasses.replace(
                 job, number=known.number, terms=_terms(job, composed), process=Process.own()
@@ -102,15 +102,17 @@ class Runner:
             yield
 
 
-def is_settled(job: Job, composed: DictConfig) -> bool:
-    return job.state is State.DONE and job.terms == _terms(job, composed)
+def is_settled(job: Job, path: Path, composed: DictConfig) -> bool:
+    """Its run may have gone on by itself since, and been cut short."""
+    done = job.state is State.DONE and job.terms == _terms(job, composed)
+    return done and (summary := Summary.or_warning(path)).is_final and not summary.is_unproved
 
 
 def _terms(job: Job, composed: DictConfig) -> str:
     """The user's files count, so that a result is never passed off as that of an edited one."""
     text = "".join(OmegaConf.to_yaml(composed[group]) for group in resume.CHANGEABLE)
     digest = hashlib.sha256(text.encode())
-    for key in ("start", "task.path"):
+    for key in KNOWN_BY_CONTENT:
         with contextlib.suppress(KeyError, OSError):
             digest.update(Path(job.settings[key]).read_bytes())
     return digest.hexdigest()[:16]

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Self
 
 from autoresearch.backend import Ceilings, Device
+from autoresearch.errors import UsageError
 from autoresearch.judge.baseline import LibraryTime
 from autoresearch.report import wording
 from autoresearch.report.model import Total
@@ -79,6 +80,23 @@ class Summary(Entry):
         file = path / "summary.json"
         return read_json(file, cls) if file.is_file() else cls(state=State.STOPPED)
 
+    @classmethod
+    def or_warning(cls, path: Path) -> Self:
+        """If it is damaged, that of a run which has yet to finish."""
+        try:
+            return cls.of(path)
+        except UsageError as error:
+            return cls(state=State.STOPPED, warnings=[str(error)])
+
+    @property
+    def is_final(self) -> bool:
+        return self.state is State.FINISHED
+
+    @property
+    def is_unproved(self) -> bool:
+        """Whether it is of a whole model, and has the figures of other winners than its own."""
+        return self.task == "model" and not self.model.proved
+
     @property
     def entries(self) -> Sequence[Entry]:
         """Those that have the run's verdict. A whole model has one of its own."""
@@ -87,6 +105,8 @@ class Summary(Entry):
     @property
     def speedup(self) -> float | None:
         """The whole run's, by which a sweep compares its jobs. None unless all of it was timed."""
+        if self.is_unproved:
+            return None
         ratios = [total.speedup for total in self.model.totals]
         ratios = ratios or [entry.best.speedup for entry in self.entries]
         return statistics.geometric_mean(filter(None, ratios)) if all(ratios) else None

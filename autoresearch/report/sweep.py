@@ -1,12 +1,12 @@
 """Compares a sweep's jobs: one row for those that differ only in their seed."""
 
 import collections
+import dataclasses
 import os
 import statistics
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
-from autoresearch.errors import UsageError
 from autoresearch.report import page, plots, wording
 from autoresearch.report.account import Summary
 from autoresearch.report.model import Table
@@ -14,7 +14,7 @@ from autoresearch.rewrite import Cost
 from autoresearch.store.sweep import Job, State, Sweep
 from autoresearch.text import counted, one_line
 
-_SEED = "seed"
+_SEED, _DEVICE = "seed", "device"
 _COLUMNS = ("jobs", "speedup", "lowest", "highest", "trials", "baseline", "outcome")
 _LONGEST_VALUE = 200
 _OVER = (State.DONE, State.FAILED)
@@ -41,6 +41,8 @@ class Outcome:
     def word(self) -> str:
         if self.job.state is not State.DONE:
             return self.job.state.value
+        if self.summary.is_unproved:
+            return "unproved"
         verdicts = {entry.verdict for entry in self.summary.entries}
         return (verdicts.pop() or "no winner") if len(verdicts) == 1 else "mixed"
 
@@ -79,10 +81,19 @@ class Group:
 
 class Comparison:
     def __init__(self, sweep: Sweep) -> None:
-        self.sweep = sweep
+        summaries = [Summary.or_warning(sweep.folder(job)) for job in sweep.jobs]
+        jobs = list(map(_as_it_stands, sweep.jobs, summaries))
+        if len({each.device for each in summaries if each.device}) > 1:
+            jobs = [
+                dataclasses.replace(job, settings=job.settings | {_DEVICE: summary.device})
+                for job, summary in zip(jobs, summaries, strict=True)
+            ]
+        self.sweep = sweep = dataclasses.replace(sweep, jobs=jobs)
         self.keys = [key for key in sweep.varied if key != _SEED]
         shared = {key: _shared_folder(sweep, key) for key in sweep.varied}
-        self.outcomes = [_outcome(sweep, job, shared) for job in sweep.jobs]
+        self.outcomes = [
+            _outcome(sweep, *pair, shared) for pair in zip(jobs, summaries, strict=True)
+        ]
         alike = collections.defaultdict(list)
         for outcome in self.outcomes:
             alike[tuple(outcome.job.settings.get(key, "") for key in self.keys)].append(outcome)
@@ -143,7 +154,9 @@ def sweep_page(
         axis=plots.range_axis(group.range for group in comparison.groups),
         tables=tables,
         figures=_figures(summaries),
-        warnings=list(dict.fromkeys(warning for each in summaries for warning in each.warnings)),
+        warnings=list(
+            dict.fromkeys(w for each in (comparison.sweep, *summaries) for w in each.warnings)
+        ),
         environment=[(label, text) for label, text in environment if text],
         commands=commands,
     )
@@ -165,15 +178,18 @@ def _shared_folder(sweep: Sweep, key: str) -> str:
     return f"{os.path.commonpath(folders)}/" if all(map(os.path.isabs, folders)) else ""
 
 
-def _outcome(sweep: Sweep, job: Job, shared: Mapping[str, str]) -> Outcome:
+def _as_it_stands(job: Job, summary: Summary) -> Job:
+    """A run that has gone on by itself may have dropped the winner that its summary names."""
+    if job.state is State.DONE and not summary.is_final:
+        return dataclasses.replace(job, state=State.INTERRUPTED, message="")
+    return job
+
+
+def _outcome(sweep: Sweep, job: Job, summary: Summary, shared: Mapping[str, str]) -> Outcome:
     settings = {
         key: one_line(job.settings.get(key, "").removeprefix(folder), _LONGEST_VALUE)
         for key, folder in shared.items()
     }
-    try:
-        summary = Summary.of(sweep.folder(job))
-    except UsageError as error:  # The other jobs are worth reading.
-        summary = Summary(warnings=[str(error)])
     return Outcome(job, summary, (sweep.folder(job) / page.PAGE).is_file(), settings)
 
 

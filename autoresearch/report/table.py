@@ -2,7 +2,7 @@
 
 import functools
 import re
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 
 from autoresearch.report import wording
 from autoresearch.text import printable
@@ -17,13 +17,16 @@ COLUMNS = (
 _FORMULA = re.compile(r'^(?=[=+\-@"\uff1d\uff0b\uff0d\uff20])|(?<=[,;])(?=[ "]*=)')
 
 
-def rows(trials: Sequence[Trial], verdicts: Sequence[Verdict]) -> list[list[str]]:
+def rows(
+    trials: Sequence[Trial], verdicts: Sequence[Verdict], timed: Container[int]
+) -> list[list[str]]:
+    """Only the trials whose numbers are in `timed` show a speed."""
     latest = {verdict.trial: verdict for verdict in verdicts}
     table = []
     for trial in trials:
         verdict = latest.get(trial.number)
         status = verdict.status if verdict else trial.status
-        figures = [trial.time_us, trial.speedup] if status == "ok" else [None, None]
+        figures = [trial.time_us, trial.speedup] if trial.number in timed else [None, None]
         table.append(
             [
                 *(str(trial.number), f"{trial.elapsed_s:.1f}", trial.workload, trial.kernel),

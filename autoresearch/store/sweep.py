@@ -1,8 +1,9 @@
-"""A sweep's folder: a subfolder a job, each with its record. docs/run-format.md describes it.
+"""A sweep's folder: a subfolder a job, each with its record. docs/sweeps.md describes it.
 
 No file is shared between jobs, so they need no lock, whichever machines they run on.
 """
 
+import contextlib
 import dataclasses
 import enum
 import os
@@ -79,6 +80,8 @@ class Sweep:
     command: list[str]
     """The words after `python -m autoresearch` that last ran it."""
     jobs: list[Job]
+    warnings: list[str]
+    """Of subfolders that look like jobs, and are left out."""
 
     @property
     def varied(self) -> list[str]:
@@ -94,23 +97,49 @@ def holds_sweep(path: Path) -> bool:
     return os.path.isfile(path / SWEEP)
 
 
+def refuse_newer(path: Path) -> None:
+    """A damaged record passes, since the sweep's command writes it anew."""
+    with contextlib.suppress(msgspec.DecodeError, UnicodeDecodeError):
+        if msgspec.json.decode((path / SWEEP).read_bytes(), type=_Version).format > FORMAT:
+            raise UsageError(f"{path} is from a newer autoresearch: upgrade to open it")
+
+
 def stored_command(path: Path) -> list[str]:
-    if read_json(path / SWEEP, _Version).format > FORMAT:
-        raise UsageError(f"{path} is from a newer autoresearch: upgrade to open it")
+    refuse_newer(path)
     return read_json(path / SWEEP, _Identity).command
 
 
 def read_sweep(path: Path) -> Sweep:
     """Safe while the sweep runs."""
     command = stored_command(path)
-    jobs = filter(None, map(read_job, path.iterdir()))
-    return Sweep(path, command, sorted(jobs, key=lambda job: (job.number, job.name)))
+    jobs, warnings = [], []
+    for folder in sorted(path.iterdir()):
+        try:
+            jobs.append(_job_in(folder))
+        except UsageError as error:
+            warnings.append(f"{folder.name} is passed over: {error}")
+    ordered = sorted(filter(None, jobs), key=lambda job: (job.number, job.name))
+    return Sweep(path, command, ordered, warnings)
 
 
 def read_job(folder: Path) -> Job | None:
+    """None too if its record is damaged, since the run in the folder can still go on."""
+    with contextlib.suppress(UsageError):
+        return _job_in(folder)
+    return None
+
+
+def _job_in(folder: Path) -> Job | None:
     if not os.path.isfile(folder / JOB):
         return None
-    job = dataclasses.replace(read_json(folder / JOB, Job), name=folder.name)
+    try:
+        job = read_json(folder / JOB, Job)
+    except UsageError:
+        raise UsageError(f"its {JOB} is damaged, which the sweep's command mends") from None
+    original = folder.parent / job.name
+    if os.path.isfile(original / JOB) and not original.samefile(folder):
+        raise UsageError(f"it is a copy of {job.name}")
+    job = dataclasses.replace(job, name=folder.name)
     killed = job.state is State.RUNNING and job.process and job.process.is_gone
     return dataclasses.replace(job, state=State.INTERRUPTED) if killed else job
 
