@@ -14,6 +14,7 @@ from autoresearch import catalogue, shipped
 from autoresearch.backend import Backend, Device, Run
 from autoresearch.custom.definition import NAME as CUSTOM
 from autoresearch.errors import UsageError, unknown
+from autoresearch.export.best import file_text
 from autoresearch.kernel import Candidate, Kernel
 from autoresearch.loader import Loaded
 from autoresearch.store.library import Entry, Library, versions_of
@@ -88,7 +89,9 @@ class Operation:
             return _Choice(self._loaded(framework.source)[1], f"{framework.name}: {found}")
         measured = found.measurement
         speed = f"{measured.speedup.ratio:.3f}× the speed of {measured.baseline}"
-        loaded, run = self._loaded(found.exported)
+        # As in `best.py`: a helper may stand in for the framework's function of that name.
+        source = file_text(Kernel.parse(found.kernel, found.exported), backend, [])
+        loaded, run = self._loaded(source)
         reason = f"{found.kernel}: {speed} at {found.workload}"
         return _Choice(run, reason, loaded.function("kernel_for"), framework.name)
 

@@ -326,6 +326,17 @@ def test_a_tie_with_a_library_that_load_cannot_call_is_a_win_over_the_framework(
     assert runs_kernel(autoresearch.load("softmax"))
 
 
+def test_load_gives_a_kernel_the_helpers_that_it_was_judged_with(library, monkeypatch):
+    """As `load_inline`, where torch's own would launch on another stream."""
+    line = "from math import tau"
+    monkeypatch.setattr(CpuC, "helpers", {line: "tau = 'the stand-in'\n"})
+    plant(3)
+    (entry,) = library.entries()
+    source = f"{line}\n{entry.exported}\nrun = lambda x: tau\n"
+    library.offer(dataclasses.replace(entry, exported=source))
+    assert autoresearch.load("softmax")(X) == "the stand-in"
+
+
 def test_load_keeps_options_apart(library):
     Path("mine.py").write_text(kernel(2).replace("(x, gain)", "(x, b, gain, layout)"))
     sizes = ["task.m=4", "task.n=4", "task.k=4", "task.layout=linear"]
