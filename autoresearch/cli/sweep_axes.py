@@ -36,7 +36,7 @@ class Axes:
     @classmethod
     def of(cls, arguments: Arguments) -> Self:
         literals: dict[str, list[str]] = {}
-        as_typed = {}
+        as_typed: dict[str, str] = {}
         for key, equals, value in (word.partition("=") for word in arguments.words):
             if equals and (key := key.strip()) in _LITERAL:
                 values = [value] if key == "tokens" else _paths(key, value)

@@ -142,6 +142,7 @@ def sweep_page(
     """`tables` go under the comparison, and `commands` are by their purpose."""
     summaries = [outcome.summary for outcome in comparison.outcomes]
     versions = dict.fromkeys(" ".join(pair) for each in summaries for pair in each.versions.items())
+    warnings = dict.fromkeys(warning for each in summaries for warning in each.warnings)
     environment = [
         ("devices", "; ".join(dict.fromkeys(each.device for each in summaries if each.device))),
         ("backends", "; ".join(dict.fromkeys(each.backend for each in summaries if each.backend))),
@@ -154,9 +155,7 @@ def sweep_page(
         axis=plots.range_axis(group.range for group in comparison.groups),
         tables=tables,
         figures=_figures(summaries),
-        warnings=list(
-            dict.fromkeys(w for each in (comparison.sweep, *summaries) for w in each.warnings)
-        ),
+        warnings=[*comparison.sweep.warnings, *warnings],
         environment=[(label, text) for label, text in environment if text],
         commands=commands,
     )
