@@ -14,12 +14,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Protocol, TypeAlias, runtime_checkable
 
 from autoresearch.errors import UsageError
-from autoresearch.task import Array, Scalar, Task
+from autoresearch.task import Array, Task
 from autoresearch.trial import Resources, Status
 
 if TYPE_CHECKING:
     from autoresearch.exporting import Format
     from autoresearch.model.adapter import Models
+    from autoresearch.operations import Operations
 
 Run: TypeAlias = Callable[..., object]
 """A kernel's `run` with its parameters and options bound."""
@@ -29,10 +30,8 @@ Inputs: TypeAlias = Sequence[Array | float]
 
 def blank_inputs(workload: Task, make: Callable[[tuple[int, ...], str], Array]) -> Inputs:
     """Inputs for a call that only compiles, with arrays from `make(shape, dtype)`."""
-    return [
-        1.0 if isinstance(o, Scalar) else make(workload.shape(o), workload.dtype_of(o))
-        for o in workload.inputs
-    ]
+    arrays = (make(workload.shape(o), workload.dtype_of(o)) for o in workload.array_inputs)
+    return workload.arguments(arrays, {each.name: 1.0 for each in workload.inputs})
 
 
 @dataclass(frozen=True)
@@ -52,6 +51,18 @@ class Device:
 
 
 @dataclass(frozen=True)
+class Slot:
+    """One of the machine's devices, which one command at a time may have."""
+
+    name: str
+    """Fit for a file's name, and the same for every user and process of the machine."""
+    model: str = ""
+    """As `Device.name` will have it. It matters only where there are several."""
+    environment: Mapping[str, str] = field(default_factory=dict)
+    """Variables that give a child process this one alone."""
+
+
+@dataclass(frozen=True)
 class Ceilings:
     """Measured on the device, at one dtype."""
 
@@ -64,8 +75,8 @@ class Ceilings:
     def headroom(self, workload: Task) -> float:
         """How many times faster than that floor the arithmetic that the task admits could be."""
         rate = self.flops_per_s * (workload.tolerance.headroom if workload.tolerance else 1)
-        fastest = Ceilings(self.bytes_per_s, rate)
-        return self.floor_seconds(workload) / fastest.floor_seconds(workload)
+        flops, moved = workload.unavoidable
+        return self.floor_seconds(workload) / max(moved / self.bytes_per_s, flops / rate)
 
 
 @dataclass(frozen=True)
@@ -114,6 +125,7 @@ class Ledger(Protocol):
     """The engine's record of one call, which a `Runtime` fills in."""
 
     launches: int
+    permits_library: bool
 
     def allocate(self, size: int) -> Array:
         """Bytes between guard bands, for an allocation that the kernel makes."""
@@ -128,7 +140,10 @@ class Ledger(Protocol):
         """The call is about to be made again, and may have the same memory again."""
 
     def refuse(self, operation: str) -> None:
-        """The kernel asked its framework to compute. Raises."""
+        """The kernel asked its framework for what this task does not allow. Raises."""
+
+    def delegate(self, operation: str) -> None:
+        """The kernel asked its framework to compute. Raises, unless the task permits that."""
 
 
 class Batch(Protocol):
@@ -180,6 +195,21 @@ class Runtime(Protocol):
     def classify(self, error: BaseException) -> Status: ...
 
 
+@runtime_checkable
+class MixedRuntime(Runtime, Protocol):
+    """A timing runtime whose backend `mixes_library`."""
+
+    def own_shares(self, run: Run, inputs: Inputs, ledger: Ledger) -> tuple[object, list[float]]:
+        """A call's result, and samples of the share of its time that is not the library's."""
+
+
+class Starter(Protocol):
+    """Takes kernels from the framework's own compiler, without using the device."""
+
+    def first_kernel(self, run: Run, workload: Task) -> str:
+        """A kernel file that does what the baseline `run` does. Raises `Rejection` if it cannot."""
+
+
 class Profiler(Protocol):
     """A program that reads the device's hardware counters."""
 
@@ -203,10 +233,20 @@ class Backend(ABC):
     """Modules that kernels may import, with their submodules."""
     framework_alias: ClassVar[str]
     """What the baselines call their framework's module, which names the dtypes."""
+    framework_module: ClassVar[str]
+    """Its real name. A custom task that imports it is for this backend."""
+    compiled_baseline: ClassVar[tuple[str, str] | None] = None
+    """For a custom task: the name of the framework's compiler, and its call on a function `{}`."""
+    without_device: ClassVar[Mapping[str, str]] = {}
+    """Variables that keep a process off the device."""
     refused_names: ClassVar[tuple[str, ...]] = ()
     """Dotted names inside those that kernels may not use."""
     asynchronous: ClassVar[bool] = True
     """Whether a call returns before its work ends, so that it has a launch cost of its own."""
+    mixes_library: ClassVar[bool] = False
+    """Whether it can judge a kernel that leaves part of its work to the framework."""
+    generator: ClassVar[str] = ""
+    """The name of the compiler behind `starter`, if it has one."""
     sample_seconds: ClassVar[float] = 0.0
     """Where starting the device has a cost, the length of sample that hides it."""
     copies: ClassVar[tuple[str, ...]] = ()
@@ -215,6 +255,11 @@ class Backend(ABC):
     @property
     def folder(self) -> Path:
         return Path(str(sys.modules[type(self).__module__].__file__)).parent
+
+    @property
+    def framework_import(self) -> str:
+        module, alias = self.framework_module, self.framework_alias
+        return f"import {module}" if module == alias else f"import {module} as {alias}"
 
     @property
     def runs_models(self) -> bool:
@@ -237,9 +282,25 @@ class Backend(ABC):
         """Whether, without the device, this kernel can be compiled but not checked."""
         return False
 
+    def extra_compile_seconds(self, source: str) -> float:
+        """What this kernel may take beyond `judge.compile_seconds`, if its compiler is slow."""
+        return 0.0
+
     def environment(self, cache: Path | None) -> dict[str, str]:
         """Variables for child processes. Those that load candidates share the folder `cache`."""
         return {}
+
+    def slots(self) -> list[Slot]:
+        """The devices that this process may use, the best first."""
+        return [Slot(self.name)] if self.is_present() else []
+
+    def is_busy(self, slot: Slot) -> bool:
+        """Whether another program is using it, so that an idle one is to be preferred."""
+        return False
+
+    def device_name(self, place: str) -> str | None:
+        """`Device.name` for an array whose `device` prints as `place`. None if all are alike."""
+        return None
 
     def rivals(self, own_processes: int) -> str | None:
         """A warning if something else is using the device. Called while we leave it idle."""
@@ -275,6 +336,14 @@ class Backend(ABC):
     def models(self) -> "Models":
         """For whole models. Like `runtime`, it may import the framework."""
         raise UsageError(f"{self.name} cannot run whole models: give another backend=")
+
+    def operations(self) -> "Operations | None":
+        """For custom tasks in plain code, if it takes them. It may import the framework."""
+        return None
+
+    def starter(self, device: Device) -> Starter:
+        """Called in a process that does nothing else, and only if there is a `generator`."""
+        raise NotImplementedError
 
     def profiler(self) -> Profiler | None:
         return None

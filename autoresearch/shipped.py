@@ -1,4 +1,4 @@
-"""The tasks and backends that come with the package, by name. A stored name can import no other."""
+"""The shipped tasks and the installed backends, by name. A stored name can import no other."""
 
 import pkgutil
 from collections.abc import Mapping
@@ -9,11 +9,14 @@ import msgspec
 import yaml
 
 import autoresearch
+from autoresearch import plugins
 from autoresearch.backend import Backend
 from autoresearch.errors import UsageError, unknown
 from autoresearch.task import Option, Task
 
 CONF = next(Path(root, "conf") for root in autoresearch.__path__ if Path(root, "conf").is_dir())
+_ROUND_SIZE = 256
+_CUSTOM = "_target_: autoresearch.custom."
 
 
 def workload(task: str, values: Mapping[str, Option]) -> Task:
@@ -24,14 +27,34 @@ def workload(task: str, values: Mapping[str, Option]) -> Task:
     return built
 
 
+def example(task: str, values: Mapping[str, Option]) -> Task:
+    """A workload with the options and the dtype among `values`, at sizes that any task takes."""
+    kind = _class("task", task)
+    sizes = dict.fromkeys(kind.size_names, _ROUND_SIZE)
+    for key in values.keys() - (known := {*sizes, *kind.option_defaults(), "dtype"}):
+        raise unknown(f"setting of {task}", key, known)
+    return workload(task, {"dtype": "float32", **values, **sizes})
+
+
 def backend(name: str) -> Backend:
     """With its default settings."""
     built: Backend = _class("backend", name)()
     return built
 
 
+def names(group: str) -> list[str]:
+    return list(files(group))
+
+
+def files(group: str) -> dict[str, Path]:
+    """The YAML of each, ours first. A task that comes from the user's file is none of them."""
+    paths = sorted((CONF / group).glob("*.yaml"), key=lambda path: path.stem)
+    own = {path.stem: path for path in paths if _CUSTOM not in path.read_text(encoding="utf-8")}
+    return own | plugins.backend_files() | own if group == "backend" else own
+
+
 def _class(group: str, name: str) -> Any:
-    files = {path.stem: path for path in (CONF / group).glob("*.yaml")}
-    if name not in files:
-        raise unknown(group, name, files)
-    return pkgutil.resolve_name(yaml.safe_load(files[name].read_bytes())["_target_"])
+    if name not in names(group):
+        raise unknown(group, name, names(group))
+    option = yaml.safe_load(files(group)[name].read_bytes())
+    return pkgutil.resolve_name(option["_target_"])

@@ -16,6 +16,7 @@ import datetime
 import fnmatch
 import json
 import math
+import os
 import statistics
 import subprocess
 import sys
@@ -138,6 +139,7 @@ def launch(
                 [sys.executable, "-m", "autoresearch", *settings],
                 stdout=output,
                 stderr=output,
+                env=os.environ | {"AUTORESEARCH_LIBRARY": "off"},
                 timeout=seconds if math.isfinite(seconds) else None,
             )
         except subprocess.TimeoutExpired:
@@ -150,9 +152,9 @@ def launch(
     if not (folder / "run.json").is_file():  # It never met its device, so there is no result.
         raise UsageError(f"{folder.name} did not start: {last_line(log)}")
     record["device"] = json.loads((folder / "run.json").read_bytes())["device"]
-    if not (folder / "report.html").is_file():
+    file = folder / "summary.json"
+    if not file.is_file() or (summary := json.loads(file.read_bytes()))["state"] == "running":
         return record, None, last_line(log)
-    summary = json.loads((folder / "summary.json").read_bytes())
     if summary["verdict"] == "untimed":
         raise UsageError(f"{backend} has no device here, so nothing can be timed")
     error = last_line(log) if summary["verdict"] else "no correct kernel"

@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -10,16 +11,20 @@ from autoresearch.keys import refuse_keys
 
 # The paths and free text that each command takes. Hydra neither parses nor interpolates them.
 _LITERAL = {
-    "search": ("run", "start", "replay"),
+    "search": ("run", "start", "replay", "library"),
     "check": ("kernel",),
     "brief": ("run",),
-    "submit": ("run", "kernel", "start", "note"),
-    "export": ("run", "checkout"),
-    "model": ("model", "run"),
+    "submit": ("run", "kernel", "start", "note", "library"),
+    "export": ("run", "checkout", "out"),
+    "model": ("model", "run", "library"),
+    "library": ("library",),
+    "report": ("run",),
     "doctor": (),
     "list": ("kernel",),
 }
-_STORED_PATHS = ("llm.templates", "backend.ggml")
+STORED_PATHS = ("llm.templates", "backend.ggml", "task.path")
+_FROM_A_FILE = ("custom", "kernelbench")
+"""Tasks whose keys depend on the user's file, so that Hydra cannot know them."""
 _FOR_AGENTS = ("brief", "submit")
 _SWITCHES = ("-m", "--multirun", "--resolve")
 _VALUED = ("--cfg", "-c", "--config-dir", "-cd", "--package", "-p")
@@ -39,6 +44,12 @@ class Arguments:
     """As it was typed, since it need not be a path."""
     tokens: str | None = None
     plan: bool = False
+    words: list[str] = field(default_factory=list)
+    """As they were typed."""
+    in_sweep: bool = False
+    """Whether this is one job of a sweep."""
+    on_device: Callable[[str], None] | None = None
+    """Is told which of the machine's devices the search was given."""
 
     @property
     def sweep(self) -> bool:
@@ -81,7 +92,7 @@ def to_override(key: str, value: str) -> str:
         refuse_keys(key.lstrip("+"), value)
     if key in ("task", "backend"):
         value = value.lower()
-    elif key in _STORED_PATHS and value != "null":  # A resume may come from another folder.
+    elif key in STORED_PATHS and value != "null":  # A resume may come from another folder.
         if not value:
             raise UsageError(f"{key}= needs a path")
         value = literal(os.path.abspath(os.path.expanduser(value)))
@@ -94,8 +105,14 @@ def to_override(key: str, value: str) -> str:
     return f"{free_form}{key}={value}"
 
 
+def with_custom_keys(overrides: list[str]) -> list[str]:
+    if not any(f"task={name}" in overrides for name in _FROM_A_FILE):
+        return overrides
+    return ["++" * each.startswith("task.") + each for each in overrides]
+
+
 def parse(words: list[str]) -> Arguments:
-    parsed = Arguments()
+    parsed = Arguments(words=list(words))
     remaining = iter(words)
     for word in remaining:
         key, equals, value = word.partition("=")
@@ -143,6 +160,13 @@ def parse(words: list[str]) -> Arguments:
         raise UsageError("--plan and tokens= belong to model, as in: model model=FILE.gguf --plan")
     if parsed.shows_config and "--resolve" not in parsed.flags:
         parsed.flags.append("--resolve")
-    if parsed.sweep and parsed.command != "search":
-        raise UsageError(f"-m sweeps searches, not {parsed.command}")
+    if parsed.sweep and (parsed.plan or parsed.command not in ("search", "model")):
+        refused = "--plan" if parsed.plan else parsed.command
+        raise UsageError(f"-m sweeps searches and models, not {refused}")
+    if parsed.sweep and parsed.shows_config:
+        raise UsageError("--cfg shows one job: leave out -m, and give one value for each key")
+    for key in () if parsed.sweep else map(key_of, parsed.overrides):
+        if re.match(r"hydra[./](launcher|sweeper)", key):
+            raise UsageError(f"{key} belongs to a sweep: add -m")
+    parsed.overrides = with_custom_keys(parsed.overrides)
     return parsed

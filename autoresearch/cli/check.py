@@ -13,6 +13,7 @@ from autoresearch.cli.launch import launch
 from autoresearch.errors import Rejection, UsageError
 from autoresearch.judge.examiner import Examiner
 from autoresearch.judge.lab import Lab
+from autoresearch.judge.lease import lease
 from autoresearch.kernel import Candidate, Kernel
 from autoresearch.report import wording
 from autoresearch.task import Task
@@ -42,7 +43,9 @@ def check(arguments: Arguments) -> int:
         with Display() as display:
             try:
                 named = arguments.has("backend")
-                kernel = screened_kernel(path, settings.backend, backend_named=named)
+                kernel = screened_kernel(
+                    path, settings.backend, settings.workloads, backend_named=named
+                )
                 with _opened(kernel, settings, display) as examiner:
                     for workload in settings.workloads:
                         conclude(workload, _examine(kernel, workload, examiner, display))
@@ -57,14 +60,17 @@ def check(arguments: Arguments) -> int:
 def _opened(kernel: Kernel, settings: config.Settings, display: Display) -> Iterator[Examiner]:
     backend, workloads = settings.backend, settings.workloads
     catalogue.baselines(backend, settings.task)
-    display.doing("starting the judge")
-    with Lab(backend, settings.judge, settings.search.compilers, workloads) as lab:
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(lease(backend, display.note))
+        display.doing("starting the judge")
+        compilers = settings.search.compilers
+        lab = stack.enter_context(Lab(backend, settings.judge, compilers, workloads))
         for workload in workloads:
             lab.admit(workload)
             if not lab.supported(kernel, workload, [kernel.defaults]):
                 raise UsageError(f"{kernel.excuse(workload)}; check it at settings that it serves")
         display.started(lab.device)
-        for warning in lab.warnings:
+        for warning in lab.warnings + settings.task.warnings:
             display.warning(warning)
         yield Examiner(lab)
 

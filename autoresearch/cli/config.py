@@ -1,19 +1,26 @@
 """From Hydra's configuration to the engine's typed objects."""
 
+import contextlib
 import dataclasses
 import functools
+import importlib
 from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import Any, TypeVar, cast
 
-import hydra.utils
+import omegaconf
+from hydra.core.override_parser.overrides_parser import OverridesParser
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from autoresearch import shipped
 from autoresearch.backend import Backend
-from autoresearch.cli import shapes
-from autoresearch.cli.arguments import uninterpolated
+from autoresearch.cli import custom, shapes
+from autoresearch.cli.arguments import key_of, uninterpolated
 from autoresearch.cli.scenario import scenario_of
+from autoresearch.custom import opening
 from autoresearch.errors import UsageError, unknown
+from autoresearch.kernelbench import problems
 from autoresearch.model.scenario import Scenario
 from autoresearch.settings import Budget, JudgeSettings, LlmSettings, ModelSettings, SearchSettings
 from autoresearch.shipped import CONF as CONF
@@ -26,9 +33,11 @@ FOR_A_MODEL = ("~task", "+model=default")
 # Keys that the command line reads, and the group's class does not.
 _OWN_KEYS = ("name", "_target_", "default_sizes", "default_dtype", "gguf_dtype")
 
-OmegaConf.register_new_resolver(
-    "size_for", lambda sizes, _root_: sizes[_root_.backend.default_sizes], replace=True
-)
+# OmegaConf 2.4 gave the old name to the new function.
+_REGISTER = "register_new_resolver" if omegaconf.__version__ < "2.4" else "register_resolver"
+_resolver = functools.partial(getattr(OmegaConf, _REGISTER), replace=True)
+_resolver("size_for", lambda sizes, _root_: sizes[_root_.backend.default_sizes])
+_resolver("devices", lambda: max(1, *(len(backend.slots()) for backend in backends().values())))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -70,9 +79,10 @@ def build(values: Mapping[str, Any]) -> Settings:
         raise unknown("key", key, known)
     if type(values["seed"]) is not int:
         raise UsageError(f"seed={values['seed']} must be a whole number")
+    backend = targeted("backend", values["backend"])
     return Settings(
-        workloads=() if whole else _workloads(values["task"]),
-        backend=targeted("backend", values["backend"]),
+        workloads=() if whole else _workloads(values["task"], backend, values["backend"]),
+        backend=backend,
         budget=typed("budget", values["budget"], Budget),
         search=typed("search", values["search"], SearchSettings),
         judge=typed("judge", values["judge"], JudgeSettings),
@@ -86,8 +96,12 @@ def targeted(group: str, values: Mapping[str, Any]) -> Any:
     return typed(group, values, _target(group, values))
 
 
-def _workloads(values: Mapping[str, Any]) -> tuple[Task, ...]:
+def _workloads(
+    values: Mapping[str, Any], backend: Backend, of_backend: Mapping[str, Any]
+) -> tuple[Task, ...]:
     schema = _target("task", values)
+    if custom.is_custom(values):
+        schema, values = custom.opened(values, backend, of_backend["default_dtype"])
     distinct: dict[Task, None] = {}
     for shape in shapes.expanded(values, schema.size_names):
         distinct[typed("task", shape, schema)] = None
@@ -100,10 +114,14 @@ def _workloads(values: Mapping[str, Any]) -> tuple[Task, ...]:
 
 
 def _target(group: str, values: Mapping[str, Any]) -> Any:
+    module, _, name = (target := str(values.get("_target_"))).rpartition(".")
     try:
-        return hydra.utils.get_class(values["_target_"])
-    except (KeyError, ImportError, ValueError) as error:
-        raise UsageError(f"the {group}'s _target_ must name a class: {error}") from None
+        found = getattr(importlib.import_module(module), name)
+    except Exception as error:  # It may be the user's own, and fail in any way.
+        raise UsageError(f"the {group}'s _target_, {target}, does not load: {error!r}") from None
+    if not isinstance(found, type):
+        raise UsageError(f"the {group}'s _target_ must name a class, and {target} is none")
+    return found
 
 
 def typed(group: str, values: Any, schema: type[T]) -> T:
@@ -131,13 +149,37 @@ def _structured(group: str, given: Mapping[str, Any], schema: type[T]) -> T:
 
 @functools.cache
 def choices(group: str) -> dict[str, DictConfig]:
-    """The shipped options of a configuration group, unresolved."""
-    loaded = {path.stem: OmegaConf.load(path) for path in sorted((CONF / group).glob("*.yaml"))}
+    """The installed options of a configuration group, unresolved."""
+    loaded = {name: OmegaConf.load(path) for name, path in shipped.files(group).items()}
     return {name: option for name, option in loaded.items() if isinstance(option, DictConfig)}
 
 
 def backends() -> dict[str, Backend]:
-    return {name: targeted("backend", resolved(o)) for name, o in choices("backend").items()}
+    """One from outside that does not load is left out, so that it cannot stop the others."""
+    found = {}
+    for name in choices("backend"):
+        with contextlib.suppress(UsageError):
+            found[name] = backend_named(name)
+    return found
+
+
+def backend_named(name: str) -> Backend:
+    """With its default settings. It may be from outside, so nothing is taken on trust."""
+    values = resolved(choices("backend")[name])
+    kind = _target("backend", values)
+    if not issubclass(kind, Backend):
+        raise UsageError(f"{kind.__name__} must be derived from autoresearch.backend.Backend")
+    lacking = [each for each in Backend.__annotations__ if not hasattr(kind, each)]
+    lacking += sorted(kind.__abstractmethods__)
+    lacking += [] if dataclasses.is_dataclass(kind) else ["@dataclass(frozen=True)"]
+    if lacking:
+        raise UsageError(f"{kind.__name__} lacks {', '.join(lacking)}")
+    if {kind.name, values.get("name")} != {name}:
+        raise UsageError(f"{name}.yaml and {kind.__name__} must both have the name {name}")
+    for key in {"default_sizes", "default_dtype"} - values.keys():
+        raise UsageError(f"{name}.yaml lacks {key}: see ours, in {CONF}")
+    built: Backend = typed("backend", values, kind)
+    return built
 
 
 def with_backend(overrides: list[str], suits: Callable[[Backend], bool] = bool) -> list[str]:
@@ -148,9 +190,20 @@ def with_backend(overrides: list[str], suits: Callable[[Backend], bool] = bool) 
     if any(override.startswith("backend=") for override in overrides):
         return overrides
     ranked = sorted(backends().items(), key=lambda item: item[1].priority, reverse=True)
+    if f"task={problems.NAME}" in overrides:
+        ranked = [(name, each) for name, each in ranked if each.framework_module == "torch"]
+    elif file := _task_file(overrides):
+        ranked = [(name, each) for name, each in ranked if opening.suits(file, each)] or ranked
     able = [(name, each) for name, each in ranked if suits(each)] or ranked
     chosen = next((name for name, backend in able if backend.is_present()), able[0][0])
     return [f"backend={chosen}", *overrides]
+
+
+def _task_file(overrides: list[str]) -> Path | None:
+    for override in (each for each in overrides if key_of(each) == "task.path"):
+        path = OverridesParser.create().parse_overrides([override])[0].value()
+        return Path(path.replace("\\${", "${")) if isinstance(path, str) else None
+    return None
 
 
 def default_task(name: str, backend: str, **changes: object) -> Task:

@@ -14,6 +14,7 @@ from autoresearch.errors import Rejection
 from autoresearch.judge.contender import Contender
 from autoresearch.judge.examiner import Examiner
 from autoresearch.judge.lab import Lab
+from autoresearch.judge.lease import lease
 from autoresearch.judge.specimens import judge_specimen, specimens
 from autoresearch.judge.statistics import speedup
 from autoresearch.judge.timing import Race
@@ -70,10 +71,13 @@ def doctor(arguments: Arguments) -> int:
         workloads = [settings.task]
         if not arguments.has("task"):
             name, dtype = settings.backend.name, settings.task.dtype
-            others = [task for task in catalogue.tasks(settings.backend) if task != _FIRST_TASK]
+            others = [
+                task for task in catalogue.tasks(settings.backend) if task != settings.task.name
+            ]
             workloads += [config.default_task(task, name, dtype=dtype) for task in others]
         with (
             Display() as display,
+            lease(settings.backend, display.note),
             Lab(settings.backend, settings.judge, settings.search.compilers) as lab,
         ):
             lab.admit(settings.task)
@@ -87,9 +91,16 @@ def doctor(arguments: Arguments) -> int:
             finally:  # It is needed most when something has broken.
                 report.show()
 
-    task = [] if arguments.has("task") else [f"task={_FIRST_TASK}"]
-    launch(job, arguments.flags, config.with_backend(task + arguments.overrides))
+    overrides = config.with_backend(arguments.overrides)
+    task = [] if arguments.has("task") else [f"task={_first_task(overrides)}"]
+    launch(job, arguments.flags, task + overrides)
     return 1 if any(report.failed for report in reports) else 0
+
+
+def _first_task(overrides: list[str]) -> str:
+    named = [each for name, each in config.backends().items() if f"backend={name}" in overrides]
+    tasks = catalogue.tasks(named[0]) if named else []
+    return tasks[0] if tasks and _FIRST_TASK not in tasks else _FIRST_TASK
 
 
 def _describe(lab: Lab, workload: Task, report: _Report) -> None:

@@ -1,20 +1,23 @@
 """One search, from its resolved configuration to its closing lines."""
 
+import contextlib
 import dataclasses
-import functools
 import secrets
 import shlex
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from autoresearch.backend import Backend
 from autoresearch.cli import config, resume
 from autoresearch.cli.arguments import Arguments
 from autoresearch.cli.display import Display
 from autoresearch.cli.kernel_file import screened_kernel
+from autoresearch.cli.report import reporting
 from autoresearch.errors import Rejection, UsageError
 from autoresearch.judge import host
+from autoresearch.judge.lease import lease
 from autoresearch.model.demand import Subject
 from autoresearch.model.inventory import Inventory, Survey
 from autoresearch.model.scenario import Scenario
@@ -22,11 +25,10 @@ from autoresearch.model.survey import found_again
 from autoresearch.proof.prove import prove
 from autoresearch.proof.stage import Watch
 from autoresearch.report import model, whole_model, wording
-from autoresearch.report.publish import publish
 from autoresearch.research.replay import Replay
 from autoresearch.research.researcher import Researcher
 from autoresearch.search.loop import Author, Search
-from autoresearch.search.session import Plan, Result
+from autoresearch.search.session import Plan, Result, State
 from autoresearch.store.folder import (
     MODEL_LOG,
     RunFolder,
@@ -35,6 +37,7 @@ from autoresearch.store.folder import (
     stored_inventory,
     stored_survey,
 )
+from autoresearch.store.library import Library
 from autoresearch.text import counted
 
 _TRUST = "model.trust_remote_code"
@@ -48,6 +51,18 @@ def succeeded(result: Result) -> bool:
     if result.subject and result.subject.whole:
         return bool(result.champions and result.proof and result.proof.verdict != "wrong")
     return all(result.delivery(standing).held(standing) for standing in result.standings)
+
+
+@contextlib.contextmanager
+def device_for(
+    folder: RunFolder, backend: Backend, display: Display, arguments: Arguments
+) -> Iterator[None]:
+    """Entered before the budget's clock starts."""
+    model = conditions.device.name if (conditions := folder.conditions) else None
+    with lease(backend, display.note, model) as slot:
+        if slot and arguments.on_device:
+            arguments.on_device(slot.name)
+        yield
 
 
 def watch_of(settings: config.Settings, path: Path) -> Watch:
@@ -81,7 +96,9 @@ def plan_for(
     try:
         if file := arguments.paths.get("start"):
             named = arguments.has("backend")
-            start = (screened_kernel(file, settings.backend, backend_named=named),)
+            start = (
+                screened_kernel(file, settings.backend, settings.workloads, backend_named=named),
+            )
     except Rejection as failure:
         raise UsageError(str(failure)) from None
     return Plan(
@@ -94,6 +111,8 @@ def plan_for(
         resume.to_store(values, settings),
         start,
         subject,
+        library=Library.chosen(arguments.paths.get("library")),
+        recalls=not arguments.in_sweep,  # Jobs that are compared must not help one another.
     )
 
 
@@ -121,24 +140,33 @@ def run_job(
             author = Replay(original)
             starts = tuple(kernel for _, kernel in original.starting_kernels)
             plan = dataclasses.replace(plan, start=plan.start or starts)
-        with open_run(path) as folder, Display(plan.workloads) as display:
+        with (
+            open_run(path) as folder,
+            Display(plan.workloads) as display,
+            device_for(folder, settings.backend, display, arguments),
+            reporting(folder, display) as publish,
+        ):
             if models and author is None:
                 display.doing("loading litellm")
                 author = Researcher(settings.llm, models, settings.budget, folder)
-            search = Search(plan, folder, display, functools.partial(publish, folder), author)
+            search = Search(plan, folder, display, publish, author)
             result = search.run()
             # An earlier proof must not outlive its kernels.
             if settings.model and (result.champions or result.proof):
                 watch, seconds = watch_of(settings, path), search.seconds_for_proof
-                result = _proved(result, settings.model, seconds, watch, folder, display)
+                publish(dataclasses.replace(result, state=State.RUNNING), True)
+                ending = dataclasses.replace(result, state=State.STOPPED)
+                try:
+                    ending = _proved(result, settings.model, seconds, watch, folder, display)
+                finally:
+                    publish(result := ending, True)
     except Rejection as failure:
         raise UsageError(str(failure)) from None
     except KeyboardInterrupt:
-        if holds_run(path):
-            again = "the same command" if arguments.sweep else "python -m autoresearch"
-            where = shlex.quote(f"run={path.parent if arguments.sweep else path}")
+        if holds_run(path) and not arguments.in_sweep:
+            where = shlex.quote(f"run={path}")
             state = "" if any(path.glob("best*.py")) else " before a winner's file was written"
-            Display().say(f"\nStopped{state}. To go on: {again} {where}")
+            Display().say(f"\nStopped{state}. To go on: python -m autoresearch {where}")
         raise
     (_conclude_model if plan.whole else _conclude)(display, result, path)
     return result
@@ -165,14 +193,12 @@ def _proved(
             backend, device, scenario, survey, champions, seconds, display, searched, watch
         )
     folder.keep_proof(proof)
-    result = dataclasses.replace(
+    return dataclasses.replace(
         result,
         proof=proof,
         warnings=result.warnings + proof.warnings,
         elapsed_s=result.elapsed_s + proof.elapsed_s,
     )
-    publish(folder, result, with_report=True)
-    return result
 
 
 def _conclude_model(display: Display, result: Result, path: Path) -> None:

@@ -1,7 +1,6 @@
 """The submit command: tune, judge and record one kernel file in a run."""
 
 import dataclasses
-import functools
 import shlex
 from pathlib import Path
 from typing import Any
@@ -9,21 +8,23 @@ from typing import Any
 from autoresearch.cli import answers, config, resume
 from autoresearch.cli.arguments import Arguments
 from autoresearch.cli.display import Display
-from autoresearch.cli.job import plan_for
+from autoresearch.cli.job import device_for, plan_for
 from autoresearch.cli.kernel_file import require_own_backend
 from autoresearch.cli.launch import launch
+from autoresearch.cli.report import reporting
 from autoresearch.errors import Rejection, UsageError
 from autoresearch.kernel import read_source
-from autoresearch.report.publish import publish
+from autoresearch.kernelbench.solution import as_kernel
 from autoresearch.research.evidence import Evidence
 from autoresearch.research.prompts import Templates
-from autoresearch.research.replies import LONGEST_HYPOTHESIS, clipped
+from autoresearch.research.replies import LONGEST_HYPOTHESIS
 from autoresearch.rewrite import Flaw, Proposal
 from autoresearch.search.delivery import file_names
 from autoresearch.search.session import Session
 from autoresearch.search.submission import submit_kernel
 from autoresearch.settings import AUTO, Budget
 from autoresearch.store.folder import holds_run, open_run
+from autoresearch.text import clipped
 from autoresearch.trial import Status
 
 
@@ -36,7 +37,7 @@ def submit(arguments: Arguments) -> int:
 
     def job(values: dict[str, Any], overrides: list[str]) -> None:
         # This command's budget is not stored, and a search's does not turn a submission away.
-        given = config.build(values).budget
+        given = config.typed("budget", values["budget"], Budget)
         values = values | {"budget": config.resolved(config.choices("budget")["default"])}
         values = resume.resumed(path, values, [o for o in overrides if not o.startswith("budget")])
         settings = config.build(values)
@@ -48,9 +49,15 @@ def submit(arguments: Arguments) -> int:
         budget = Budget(minutes, given.trials)
         plan = dataclasses.replace(plan, budget=budget, start=plan.start or ())
         templates = Templates(settings.llm.templates)
-        with open_run(path) as folder, Display(plan.workloads, to_stderr=arguments.json) as display:
-            session = Session(plan, folder, display, functools.partial(publish, folder))
-            receipt = submit_kernel(session, place, proposal, source)
+        with (
+            open_run(path) as folder,
+            Display(plan.workloads, to_stderr=arguments.json) as display,
+            device_for(folder, settings.backend, display, arguments),
+            reporting(folder) as publish,
+        ):
+            session = Session(plan, folder, display, publish)
+            text = source and as_kernel(source, plan.workloads[place])
+            receipt = submit_kernel(session, place, proposal, text)
             workload, population = plan.workloads[place], receipt.study.population
             evidence = Evidence(
                 plan.backend, workload, plan.search, session.conditions, population, folder

@@ -24,6 +24,7 @@ from autoresearch.task import Sizes, Task
 from autoresearch.trial import Params, Resources, Status
 
 T = TypeVar("T")
+UNREPEATABLE = "two calls on the same inputs gave different bits (judge.deterministic)"
 
 _JUDGE_S, _SELF_TEST_S = 1800.0, 60.0
 _LEAST_FREE_DISK = 32 << 20
@@ -78,6 +79,11 @@ class Lab:
         """Raise `UsageError` unless this device can run `workload`."""
         device = self.device
         self.backend.admit(workload)
+        if workload.permits_library and not self.backend.mixes_library:
+            raise UsageError(
+                f"{self.backend.name} cannot judge kernels that call the library: "
+                "set task.library_calls=false"
+            )
         if workload.dtype not in device.dtypes:
             raise UsageError(
                 f"{self.backend.name} has no {workload.dtype} on {device.name}: "
@@ -126,8 +132,7 @@ class Lab:
         if ruling.complaint:
             raise Rejection(Status.WRONG, ruling.complaint)
         if ruling.repeated is False and self.settings.deterministic:
-            message = "two calls on the same inputs gave different bits (judge.deterministic)"
-            raise Rejection(Status.WRONG, message)
+            raise Rejection(Status.WRONG, UNREPEATABLE)
         return ruling.repeated
 
     def discard(self, worker: Child) -> None:
@@ -176,6 +181,8 @@ class Lab:
         chosen = cases.affordable(workload, own + found, self.device)
         if not chosen:
             message = "it serves no size small enough to be checked without the device"
+            if smaller := workload.miniature().sizes.items() - workload.sizes.items():
+                message += f" (try {' '.join(f'task.{name}={n}' for name, n in sorted(smaller))})"
             raise Rejection(Status.NOT_RUN, message)
         return chosen
 
@@ -197,8 +204,12 @@ class Lab:
             return " ".join(str(failure).split())
         return None
 
-    def _builder(self, child: Child, returns: type[T], method: str, *arguments: Any) -> T:
-        return child.ask(returns, self.settings.compile_seconds, method, *arguments, self.device)
+    def _builder(
+        self, child: Child, returns: type[T], method: str, subject: Candidate | Kernel, *rest: Any
+    ) -> T:
+        source = (subject.kernel if isinstance(subject, Candidate) else subject).source
+        seconds = self.settings.compile_seconds + self.backend.extra_compile_seconds(source)
+        return child.ask(returns, seconds, method, subject, *rest, self.device)
 
     def _judge(self, returns: type[T], method: str, *arguments: Any) -> T:
         try:

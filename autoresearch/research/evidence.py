@@ -1,6 +1,5 @@
 """What is known of a workload and its kernels, as the values that the templates get."""
 
-import inspect
 import random
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -12,13 +11,13 @@ from autoresearch.backend import Backend
 from autoresearch.judge.comparator import OVERALL_FLOOR, WORST_FLOOR
 from autoresearch.judge.screen import STANDARD_IMPORTS
 from autoresearch.report import wording
-from autoresearch.research.replies import clipped
 from autoresearch.rewrite import Rewrite
 from autoresearch.search.population import Member, Population
 from autoresearch.settings import SearchSettings
 from autoresearch.store.conditions import Conditions
 from autoresearch.store.folder import RunFolder
 from autoresearch.task import Task
+from autoresearch.text import clipped
 from autoresearch.trial import Param
 
 MEMORY = 24
@@ -43,7 +42,7 @@ class Evidence:
         framework = catalogue.baselines(self.backend, workload)[0]
         return {
             "task": workload,
-            "description": inspect.getdoc(inspect.getmodule(type(workload))) or "",
+            "description": workload.description,
             "changed_options": [
                 name for name in workload.changed_options if name not in workload.judge_options
             ],

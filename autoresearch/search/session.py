@@ -1,6 +1,7 @@
 """A run that is open on its device: the studies, what was measured of the device, the result."""
 
 import contextlib
+import enum
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -12,7 +13,7 @@ from autoresearch import catalogue
 from autoresearch.backend import Backend, Device
 from autoresearch.errors import Rejection, UsageError
 from autoresearch.judge.examiner import Examiner
-from autoresearch.judge.lab import Lab
+from autoresearch.judge.lab import UNREPEATABLE, Lab
 from autoresearch.judge.profile import hardware_counters
 from autoresearch.kernel import Kernel
 from autoresearch.model.demand import Subject
@@ -20,16 +21,29 @@ from autoresearch.model.record import Proof
 from autoresearch.rewrite import Usage
 from autoresearch.search.budget import Meter
 from autoresearch.search.delivery import Delivery, deliveries
+from autoresearch.search.first_kernel import first_kernels
+from autoresearch.search.librarian import Librarian
 from autoresearch.search.progress import Champion, Observer, Standing
 from autoresearch.search.shares import weights
 from autoresearch.search.study import Study
 from autoresearch.settings import Budget, JudgeSettings, SearchSettings
 from autoresearch.store.conditions import Conditions, Profile, Yardstick
 from autoresearch.store.folder import RunFolder, stored_proof
+from autoresearch.store.library import Library
+from autoresearch.store.recalled import Recalled
 from autoresearch.task import Task
+from autoresearch.trial import Status, Trial
 
 # A search goes on this many times as long as verifying a combined file took, before the next.
 _TUNING_PER_DELIVERY = 10
+# The same for writing the report, which is never done more often than every so many seconds.
+_TUNING_PER_REPORT, _REPORT_S = 200, 10.0
+
+
+class State(enum.StrEnum):
+    RUNNING = "running"
+    STOPPED = "stopped"
+    FINISHED = "finished"
 
 
 @dataclass(frozen=True)
@@ -48,6 +62,9 @@ class Plan:
     subject: Subject | None = None
     spent_s: float = 0.0
     """On surveying the subject."""
+    library: Library | None = None
+    recalls: bool = True
+    """Whether a new run with no `start` also starts from the library. Any run adds to it."""
 
     @property
     def whole(self) -> bool:
@@ -70,6 +87,7 @@ class Result:
     subject: Subject | None
     proof: Proof | None = None
     """The latest, of a whole model."""
+    state: State = State.FINISHED
 
     @property
     def champions(self) -> dict[Task, Champion]:
@@ -86,7 +104,7 @@ class Result:
 
 
 Publish = Callable[[Result, bool], None]
-"""Gets the result at each new best, and with True as the run ends or stops."""
+"""Gets the result at each new best, and with True when the report is due too."""
 
 
 class Session:
@@ -101,9 +119,11 @@ class Session:
         self._publish = publish
         self._warnings: list[str] = []
         self._refused: dict[Task, str] = {}
+        self._ungenerated: dict[Task, str] = {}
         self._can_profile = True
+        self._librarian: Librarian | None = None
         self._deliveries: list[Delivery] = []
-        self._next_delivery = 0.0
+        self._next_delivery = self._next_report = 0.0
 
     @contextlib.contextmanager
     def opened(self, meter: Meter) -> Iterator[None]:
@@ -130,11 +150,29 @@ class Session:
         plan, lab, self.rewriting = self.plan, self.lab, rewriting
         demands = plan.subject.demands if plan.subject else {}
         examiner = Examiner(lab, {each: d.weights for each, d in demands.items()})
+        if plan.library:
+            path = self.folder.path
+            self._librarian = Librarian(plan.library, plan.backend, lab.device, path, self.warn)
+        starts = {each: self._starts[each.name] for each in plan.workloads}
+        if not plan.start:
+            starts = {each: catalogue.in_format(group, each) for each, group in starts.items()}
+        recalls = {each: self._recall(each, group) for each, group in starts.items()}
+        if not (rewriting or plan.whole or self.folder.begun) and plan.start is None:
+            led = {each for each, own in recalls.items() if any(entry.leads for entry, _ in own)}
+            starts |= self._generated(
+                [each for each in starts if not (starts[each] or each in led)]
+            )
         for place, workload in enumerate(plan.workloads):
-            starts, on_new_best = self._starts[workload.name], partial(self._new_best, place)
-            starts = starts if plan.start else catalogue.in_format(starts, workload)
             study = Study(
-                workload, starts, examiner, self.folder, self.meter, self.observer, on_new_best
+                workload,
+                starts[workload],
+                recalls[workload],
+                examiner,
+                self.folder,
+                self.meter,
+                self.observer,
+                partial(self._new_best, place),
+                partial(self._failed, workload),
             )
             study.unserved = self._refused.get(workload)
             self.studies.append(study)
@@ -142,13 +180,15 @@ class Session:
                 raise UsageError(study.unserved)
         self._deliveries = deliveries([s.standing for s in self.studies], apart=plan.whole)
         named = [(task, kernel) for task, group in self._starts.items() for kernel in group]
-        self.folder.begin(lab.device.name, named, plan.config)
+        recalled = [pair for own in recalls.values() for pair in own]
+        self.folder.begin(lab.device.name, named, plan.config, recalled, plan.workloads[0].files)
         if plan.subject:
             self.folder.keep_inventory(plan.subject.inventory)
         self.conditions = self.folder.conditions or Conditions(lab.device)
         self.conditions.device = lab.device
         self.folder.keep_conditions(self.conditions)
-        for warning in [*lab.warnings, *(plan.subject.warnings if plan.subject else [])]:
+        of_subject = plan.subject.warnings if plan.subject else []
+        for warning in [*lab.warnings, *plan.workloads[0].warnings, *of_subject]:
             self.warn(warning)
         for reason in self._refused.values():
             self.warn(f"left out: {reason}")
@@ -163,10 +203,10 @@ class Session:
             return study.is_open
         plan, population = self.plan, study.population
         excuses = study.prepare(plan.search, plan.seed, rewriting=self.rewriting)
-        # Only a submission, which brings its own kernel, may start from nothing.
-        if len(excuses) == len(population.starts) and plan.start != () and not population.rewrites:
-            task = study.standing.workload.name
-            study.unserved = "; ".join(excuses) or f"no kernel for {task}: give start="
+        # A submission brings its own kernel, and a model can write the first.
+        brought = plan.start == () or (self.rewriting and not (plan.whole or population.starts))
+        if len(excuses) == len(population.starts) and not brought and not population.rewrites:
+            study.unserved = self._lack(study.standing.workload, excuses)
             return False
         for excuse in () if plan.whole else excuses:
             self.observer.note(excuse)
@@ -208,7 +248,7 @@ class Session:
             if (warnings := delivery.refresh(self.studies[0].examiner)) is not None:
                 for warning in warnings:
                     self.warn(warning)
-                self.publish(final=False)
+                self.publish(State.RUNNING)
         self._next_delivery = start + _TUNING_PER_DELIVERY * (time.monotonic() - start)
 
     def warn_of_rivals(self) -> None:
@@ -220,7 +260,13 @@ class Session:
             self._warnings.append(warning)
             self.observer.warning(warning)
 
-    def publish(self, *, final: bool) -> Result:
+    def report_if_due(self) -> None:
+        """Between trials, so that no timing is disturbed."""
+        if time.monotonic() >= self._next_report:
+            self.publish(State.RUNNING, with_report=True)
+
+    def publish(self, state: State, *, with_report: bool = False) -> Result:
+        start = time.monotonic()
         standings = [study.standing for study in self.studies]
         backend, device = self.plan.backend, self.lab.device
         usage = Usage.of(self.folder.requests)
@@ -234,8 +280,12 @@ class Session:
             usage,
             self.plan.subject,
             stored_proof(self.folder.path),
+            state,
         )
-        self._publish(result, final)
+        self._publish(result, with_report or state is not State.RUNNING)
+        if with_report:
+            end = time.monotonic()
+            self._next_report = end + max(_REPORT_S, _TUNING_PER_REPORT * (end - start))
         return result
 
     def _starting_kernels(self) -> dict[str, list[Kernel]]:
@@ -255,10 +305,52 @@ class Session:
             )
         return {task: [k for owner, k in stored if owner == task] for task in tasks}
 
+    def _recall(self, workload: Task, starts: list[Kernel]) -> list[tuple[Recalled, Kernel]]:
+        plan, folder = self.plan, self.folder
+        if folder.begun:
+            own = [each for each in folder.recalled if each.workload == workload.label]
+            return [(each, folder.kernel(each.name, each.source_hash)) for each in own]
+        if not (self._librarian and plan.recalls and plan.start is None):
+            return []
+        found = self._librarian.recall(workload, starts)
+        if found and not plan.whole:
+            origins = "; ".join(dict.fromkeys(each.origin for each, _ in found))
+            self.observer.note(f"starting also from the library's winners at {origins}")
+        return found
+
+    def _generated(self, workloads: list[Task]) -> dict[Task, list[Kernel]]:
+        backend, generated = self.plan.backend, {}
+        if workloads and backend.generator:
+            self.observer.doing(f"taking a first kernel from {backend.generator}")
+        for workload, found in first_kernels(backend, self.lab.device, workloads).items():
+            if isinstance(found, Kernel):
+                generated[workload] = [found]
+                self._starts[workload.name].append(found)
+                self.observer.note(f"starting from {found.name}, which {backend.generator} wrote")
+            else:
+                self._ungenerated[workload] = found
+        return generated
+
+    def _lack(self, workload: Task, excuses: list[str]) -> str:
+        why = self._ungenerated.get(workload)
+        if excuses and not why:
+            return "; ".join(excuses)
+        return (
+            f"no kernel for {workload.label}{f', and {why}' if why else ''}: give start=FILE, "
+            "or llm.model=NAME, or send one with the submit command"
+        )
+
+    def _failed(self, workload: Task, trial: Trial, status: Status, message: str) -> None:
+        # What fails only `judge.deterministic` is right for everyone else.
+        if self._librarian and UNREPEATABLE not in message:
+            self._librarian.withdraw(workload, trial, status)
+
     def _new_best(self, place: int) -> None:
-        self.publish(final=False)
+        self.publish(State.RUNNING)
         standing = self.studies[place].standing
         assert standing.champion is not None
+        if self._librarian:
+            self._librarian.keep(standing)
         trial, label = standing.champion.trial, standing.workload.label
         known = self.conditions.profiles.get(label)
         if not (self.rewriting and self._can_profile and self.lab.device.timed) or (

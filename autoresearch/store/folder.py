@@ -2,10 +2,11 @@
 
 import contextlib
 import errno
+import fcntl
 import os
 import tempfile
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import filelock
@@ -18,8 +19,9 @@ from autoresearch.model.record import FORMAT as PROOF_FORMAT
 from autoresearch.model.record import Proof
 from autoresearch.rewrite import Rewrite
 from autoresearch.store.conditions import Conditions
-from autoresearch.store.files import read_json, replace_file
+from autoresearch.store.files import TASK_DEFINITION, TASK_SOURCE, read_json, replace_file
 from autoresearch.store.journal import Journal
+from autoresearch.store.recalled import Recalled
 from autoresearch.store.transcript import Transcript
 from autoresearch.trial import Trial, Verdict
 
@@ -37,7 +39,7 @@ _LOCK = ".lock"
 _NOT_OURS_TO_REPLACE = (
     *(CONFIG, "trials.jsonl", "verdicts.jsonl", "best.py", "summary.json"),
     *("report.html", "progress.png", "results.tsv", "rewrites.jsonl", "requests"),
-    *(_CONDITIONS, _INVENTORY, _SURVEY, _PROOF, SWEEP),
+    *(_CONDITIONS, _INVENTORY, _SURVEY, _PROOF, SWEEP, TASK_SOURCE, TASK_DEFINITION),
 )
 
 
@@ -59,10 +61,23 @@ class _Start:
 class _Identity(_Version):
     device: str
     kernels: list[_Start]
+    recalled: list[Recalled] = field(default_factory=list)
 
 
 def holds_run(path: Path) -> bool:
     return os.path.isfile(path / _IDENTITY)
+
+
+def in_use(path: Path) -> bool:
+    """Whether a process holds the run. Unlike `open_run`, this writes nothing."""
+    if not os.path.isfile(path / _LOCK):
+        return False
+    try:
+        with (path / _LOCK).open("rb") as lock:
+            fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except OSError as error:
+        return isinstance(error, BlockingIOError)
+    return False
 
 
 def stored_inventory(path: Path) -> Inventory | None:
@@ -103,6 +118,20 @@ class RunFolder:
         return self._identity is not None
 
     @property
+    def device(self) -> str | None:
+        return self._identity.device if self._identity else None
+
+    @property
+    def starting_names(self) -> dict[str, str]:
+        """Of the kernels that the search started from, by hash. No source is read."""
+        starts = self._identity.kernels if self._identity else []
+        return {start.source_hash: start.name for start in starts}
+
+    @property
+    def recalled(self) -> list[Recalled]:
+        return self._identity.recalled if self._identity else []
+
+    @property
     def conditions(self) -> Conditions | None:
         path = self.path / _CONDITIONS
         return read_json(path, Conditions) if path.is_file() else None
@@ -121,13 +150,24 @@ class RunFolder:
                 f"new run={start if (self.path / 'best.py').exists() else ''}"
             )
 
-    def begin(self, device: str, kernels: Sequence[tuple[str, Kernel]], config: str) -> None:
+    def begin(
+        self,
+        device: str,
+        kernels: Sequence[tuple[str, Kernel]],
+        config: str,
+        recalled: Sequence[tuple[Recalled, Kernel]] = (),
+        files: Mapping[str, bytes] | None = None,
+    ) -> None:
+        """`files` are the task's own. A run that has its configuration has those too."""
         if self._identity is None:
-            for _, kernel in kernels:
+            for _, kernel in (*kernels, *recalled):
                 self.keep_source(kernel.source)
             starts = [_Start(task, kernel.name, kernel.hash) for task, kernel in kernels]
-            self._identity = _Identity(FORMAT, device, starts)
+            self._identity = _Identity(FORMAT, device, starts, [each for each, _ in recalled])
             self.write(_IDENTITY, msgspec.json.format(msgspec.json.encode(self._identity)))
+        for name, content in (files or {}).items():
+            if not (self.path / name).is_file():
+                self.write(name, content)
         self.write(CONFIG, config.encode())
 
     def write(self, name: str, content: bytes) -> None:

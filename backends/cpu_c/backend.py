@@ -10,12 +10,11 @@ import psutil
 
 from autoresearch.backend import Arrays, Backend, Ceilings, Compiler, Device, Runtime
 from autoresearch.errors import UsageError
-from autoresearch.numpy_arrays import NumpyArrays
+from autoresearch.exporting import Format
 from autoresearch.task import Task
 
 from . import device
 from .helper import c_function
-from .runtime import CCompiler, CRuntime
 
 _THREAD_LIMITS = ("OMP_NUM", "OPENBLAS_NUM", "MKL_NUM", "VECLIB_MAXIMUM")
 
@@ -26,6 +25,7 @@ class CpuC(Backend):
     priority = 0
     allowed_imports = ("numpy", "autoresearch.backends.cpu_c.c_function")
     framework_alias = "np"
+    framework_module = "numpy"
     asynchronous = False
     copies = ("x.copy()",)
 
@@ -33,6 +33,14 @@ class CpuC(Backend):
     def helpers(self) -> Mapping[str, str]:
         source = (self.folder / "helper.py").read_text(encoding="utf-8")
         return {"from autoresearch.backends.cpu_c import c_function": source}
+
+    @property
+    def export_formats(self) -> Mapping[str, Format]:
+        from autoresearch.packages.formats import Package
+
+        from .export import CFlavour
+
+        return {"package": Package(self, CFlavour())}
 
     def is_present(self) -> bool:
         return True
@@ -64,12 +72,18 @@ class CpuC(Backend):
         return device.measure_ceilings()
 
     def arrays(self) -> Arrays:
+        from autoresearch.numpy_arrays import NumpyArrays  # Slow to load.
+
         return NumpyArrays()
 
     def compiler(self) -> Compiler:
+        from .runtime import CCompiler
+
         return CCompiler()
 
     def runtime(self) -> Runtime:
+        from .runtime import CRuntime
+
         return CRuntime()
 
     def export_guard(self, workload: Task, device: Device) -> str:

@@ -6,14 +6,26 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
+from types import MappingProxyType
 
-from autoresearch.backend import Arrays, Backend, Ceilings, Compiler, Device, Profiler, Runtime
+from autoresearch.backend import (
+    Arrays,
+    Backend,
+    Ceilings,
+    Compiler,
+    Device,
+    Profiler,
+    Runtime,
+    Slot,
+    Starter,
+)
 from autoresearch.errors import UsageError, unknown
 from autoresearch.exporting import Format
 from autoresearch.model.adapter import Models
+from autoresearch.operations import Operations
 from autoresearch.task import Task
 
-from . import driver, nsight, occupancy
+from . import cards, driver, nsight, occupancy
 from .ggml import FOLDER, NAME, TASK, library
 
 # Only for compiling without a card: a card's own limits are read from it.
@@ -28,14 +40,24 @@ ARCHITECTURES = {
     "sm120": {"capability": 120, "shared_memory": 101376, "processors": 70},
     "gfx942": {"capability": 0, "shared_memory": 65536, "processors": 304},
 }
-_UNINTERPRETED = re.compile(r"^(from|import) .*\b(cuda_kernel|gluon)\b", re.MULTILINE)
+_UNINTERPRETED = re.compile(r"^(from|import) .*\b(cuda_kernel|gluon|load_inline)\b", re.M)
+_HELPERS = {
+    "from autoresearch.backends.cuda_triton import cuda_kernel": "helper.py",
+    "from torch.utils.cpp_extension import load_inline": "inline.py",
+}
+_EXTENSION_S = 600.0
+"""nvcc can take minutes over torch's headers alone."""
 
 
 @dataclass(frozen=True)
 class CudaTriton(Backend):
     name = "cuda_triton"
     priority = 2
-    framework_alias = "torch"
+    framework_alias = framework_module = "torch"
+    compiled_baseline = ("torch.compile", "torch.compile({}, dynamic=False)")
+    without_device = MappingProxyType({"CUDA_VISIBLE_DEVICES": "", "HIP_VISIBLE_DEVICES": ""})
+    mixes_library = True
+    generator = "torch.compile"
     copies = ("x.clone()", "-x")  # The driver's copy is not always as fast as a kernel's.
     allowed_imports = ("torch", "triton", "autoresearch.backends.cuda_triton.cuda_kernel")
     refused_names = (
@@ -58,14 +80,25 @@ class CudaTriton(Backend):
 
     @property
     def helpers(self) -> Mapping[str, str]:
-        source = (self.folder / "helper.py").read_text(encoding="utf-8")
-        return {"from autoresearch.backends.cuda_triton import cuda_kernel": source}
+        return {
+            line: (self.folder / file).read_text(encoding="utf-8")
+            for line, file in _HELPERS.items()
+        }
 
     @property
     def export_formats(self) -> Mapping[str, Format]:
+        from autoresearch.kernelbench.export import KernelBenchExport
+        from autoresearch.packages.formats import KernelsRepository, Package
+
+        from .export.flavour import TorchFlavour
         from .ggml.export import GgmlExport
 
-        return {"ggml": GgmlExport(self)}
+        return {
+            "package": Package(self, TorchFlavour()),
+            "kernels": KernelsRepository(self, TorchFlavour()),
+            "kernelbench": KernelBenchExport(self),
+            "ggml": GgmlExport(self),
+        }
 
     def is_present(self) -> bool:
         return driver.sees_nvidia_card() or driver.sees_amd_card()
@@ -79,6 +112,9 @@ class CudaTriton(Backend):
     def needs_device(self, source: str) -> bool:
         return bool(_UNINTERPRETED.search(source))
 
+    def extra_compile_seconds(self, source: str) -> float:
+        return _EXTENSION_S * min(4, source.count("load_inline("))
+
     def environment(self, cache: Path | None) -> dict[str, str]:
         # A pool of compile processes would outlive its use, for the sake of one baseline.
         variables = {"OMP_NUM_THREADS": "1", "TORCHINDUCTOR_COMPILE_THREADS": "1"}
@@ -87,6 +123,17 @@ class CudaTriton(Backend):
         if self.ggml:
             variables[FOLDER] = self.ggml
         return variables | {"TRITON_INTERPRET": "0"}
+
+    def slots(self) -> list[Slot]:
+        return cards.visible() or super().slots()  # AMD's cards count as one.
+
+    def is_busy(self, slot: Slot) -> bool:
+        return occupancy.has_processes(slot.name)
+
+    def device_name(self, place: str) -> str:
+        import torch
+
+        return torch.cuda.get_device_name(place) if place.startswith("cuda") else place
 
     def rivals(self, own_processes: int) -> str | None:
         return occupancy.other_processes(own_processes)
@@ -118,7 +165,7 @@ class CudaTriton(Backend):
         return TorchArrays("cuda" if self._has_card() else "cpu")
 
     def compiler(self) -> Compiler:
-        os.environ.update(CUDA_VISIBLE_DEVICES="", HIP_VISIBLE_DEVICES="")
+        os.environ.update(self.without_device)
         self._has_card()
         from .compiler import CardCompiler
 
@@ -140,6 +187,19 @@ class CudaTriton(Backend):
         from .model.models import TorchModels
 
         return TorchModels(self.runtime)
+
+    def operations(self) -> Operations:
+        self._has_card()
+        from .custom.reading import TorchOperations
+
+        return TorchOperations()
+
+    def starter(self, device: Device) -> Starter:
+        os.environ.update(self.without_device)
+        self._has_card()
+        from .inductor.starter import InductorStarter
+
+        return InductorStarter(device)
 
     def profiler(self) -> Profiler | None:
         program = nsight.find()

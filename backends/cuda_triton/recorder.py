@@ -22,7 +22,7 @@ from autoresearch.loader import Loaded
 from autoresearch.task import Task
 from autoresearch.trial import Status
 
-from . import helper, watch
+from . import extensions, helper, watch
 from .compiler import CardCompiler
 from .recording import (
     SCRATCH,
@@ -61,6 +61,7 @@ class _Tape:
 
     def __init__(self) -> None:
         self.launches = 0
+        self.permits_library = False
         self.number = next(_NUMBERS)
         self.allocations: list[torch.Tensor] = []
         self.steps: list[Callable[[], Launch | Fill]] = []
@@ -81,6 +82,8 @@ class _Tape:
 
     def refuse(self, operation: str) -> None:
         raise library_work(operation)
+
+    delegate = refuse
 
     def find(self, address: int) -> Pointer | None:
         for tensor, place in self._places:
@@ -191,6 +194,7 @@ class Recorder:
             self._launch(function, *settings)
 
         triton.JITFunction.run = lambda *_, **__: _refuse("it launches Triton, not only CUDA C++")
+        extensions.skip_launches(lambda: _refuse("it launches from load_inline, not cuda_kernel"))
         helper.compile_cuda = noting
         setattr(helper._CudaFunction, "pack", packing)  # noqa: B010 - mypy refuses `=`
         setattr(helper._CudaFunction, "launch", launching)  # noqa: B010

@@ -25,7 +25,8 @@ from autoresearch.backend import (
     Runtime,
 )
 from autoresearch.errors import UsageError
-from autoresearch.numpy_arrays import NumpyArrays
+from autoresearch.exporting import Format
+from autoresearch.operations import Operations
 from autoresearch.task import Task
 from autoresearch.trial import Status
 
@@ -43,7 +44,18 @@ class MetalMlx(Backend):
     priority = 1
     allowed_imports = ("mlx.core",)
     framework_alias = "mx"
+    framework_module = "mlx.core"
+    compiled_baseline = ("mx.compile", "mx.compile({})")
     sample_seconds = 0.01  # One `mx.eval` costs about 0.25 ms.
+
+    @property
+    def export_formats(self) -> Mapping[str, Format]:
+        from autoresearch.packages.formats import KernelsRepository, Package
+
+        from .export.flavour import MlxFlavour
+
+        flavour = MlxFlavour()
+        return {"package": Package(self, flavour), "kernels": KernelsRepository(self, flavour)}
 
     def is_present(self) -> bool:
         return sys.platform == "darwin" and platform.machine() == "arm64"
@@ -75,6 +87,8 @@ class MetalMlx(Backend):
         return measure_ceilings(self.gpu(), dtype)
 
     def arrays(self) -> Arrays:
+        from autoresearch.numpy_arrays import NumpyArrays  # Slow to load.
+
         return NumpyArrays()
 
     def compiler(self) -> Compiler:
@@ -96,6 +110,12 @@ class MetalMlx(Backend):
         if self.is_present():
             return MlxModels(self, gpu, self.device_info()["max_recommended_working_set_size"])
         return MlxModels(self, gpu, psutil.virtual_memory().total)
+
+    def operations(self) -> Operations:
+        self._require_packages()
+        from .custom.reading import MlxOperations
+
+        return MlxOperations()
 
     def call(self, run: Run, inputs: Inputs, *, library: bool) -> Call:
         from .runtime import call
