@@ -69,6 +69,9 @@ class Reading:
     names: Sequence[str] = ()
     """The globals which that expression uses, beside the operation and the framework."""
     warnings: Sequence[str] = ()
+    rehearse: Callable[[str, Sequence[object]], Sequence[str]] | None = None
+    """For the eager baseline's file and a call's forms: warnings of what only the device would
+    show, or a `UsageError` if it could not run there."""
 
 
 @dataclass(frozen=True)

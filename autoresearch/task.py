@@ -47,6 +47,8 @@ class Scalar:
     """An input that is a Python float."""
 
     name: str
+    bounds: tuple[float, float] | None = None
+    """If the operation may be another one beyond them, where the framework then runs."""
 
     def __str__(self) -> str:
         return self.name

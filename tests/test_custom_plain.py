@@ -8,14 +8,20 @@ import pytest
 
 from autoresearch.custom import opening
 from autoresearch.errors import UsageError
+from autoresearch.export.best import standalone
+from autoresearch.judge.guards import differences
 from autoresearch.judge.referee import memory_needed
 from autoresearch.judge.values import DISTRIBUTIONS, SecretValues
+from autoresearch.kernel import Candidate, Kernel
+from autoresearch.loader import Loaded
+from autoresearch.operations import Blank
 
 from .custom_cases import CASES, Case, function, module
 from .support import ROOT
 
 torch = pytest.importorskip("torch")
 rig = pytest.importorskip("tests.custom_rig")
+rehearse = pytest.importorskip("autoresearch.backends.cuda_triton.custom.rehearsal").rehearse
 pytestmark = pytest.mark.triton
 slow = pytest.mark.slow
 X = "r(16, 32)"
@@ -103,7 +109,9 @@ FORMS = {
         "a[a_0] int64, b[a_0] int64 -> out[a_0] int64",
     ),
     "tensors in a list": (
-        Case(module("self.c = [torch.arange(32.0).half()]", "return x * self.c[0]"), X).source,
+        Case(
+            module("self.c = [torch.arange(32.0).half().cuda()]", "return x * self.c[0]"), X
+        ).source,
         "x[x_0,32] -> out[x_0,32]",
     ),
     "tied weights": (
@@ -143,7 +151,7 @@ def test_each_form_of_file_is_a_task_that_its_own_code_passes(name):
         (file("x, b", "(x + b).softmax(-1)", f"{X}, r(16, 1)"), "ignored"),
         (file("x, s", "x * 2", f"{X}, 0.5"), "ignored"),
         (file("x", "F.dropout(x, 0.1)"), "random"),
-        (file("x", "x @ W", before="torch.manual_seed(0)\nW = r(32, 32)"), "random"),
+        (file("x", "x @ W", before="torch.manual_seed(0)\nW = r(32, 32).cuda()"), "random"),
         (file("x", "(-x * x - 1).sqrt()"), "undefined"),
         (file("x", "x.to(torch.float8_e5m2).half()"), "disagrees"),
         (file("x", "x * 1e-9", f"{X}.float()"), None),
@@ -162,6 +170,10 @@ def test_a_task_that_cannot_tell_right_from_wrong_is_flagged(source, kind):
         (file("x", "x.T"), "a view of one"),
         (file("x", "x[x > 0]"), "depends on its inputs' values"),
         (file("x", "x * x.max().item()"), "depends on its inputs' values"),
+        (file("x", "x + torch.arange(32)"), "`return x + torch.arange(32)` mixes tensors"),
+        (file("x", "x * S", before="S = torch.ones(32)"), "mixes tensors of the host"),
+        (file("x", "x.cpu().sin().to(x.device)"), "brings values to the host"),
+        (file("x", "x @ x.T", before="@torch.autocast('cuda')"), "write the casts out"),
         (file("x", "3.0"), "it returns a float"),
         (file("x", "x * 2", f"{X}.double()"), "add task.dtype=float32"),
         (file("xs", "xs[0] + xs[1]", f"[[{X}, {X}]]"), "`xs` is a list"),
@@ -177,6 +189,52 @@ def test_a_task_that_cannot_tell_right_from_wrong_is_flagged(source, kind):
 )
 def test_what_cannot_be_a_task_is_refused_with_the_cause(source, cause):
     assert cause in rig.define(source)
+
+
+@pytest.mark.parametrize(
+    ("result", "copies"),
+    [
+        ("x.minimum(torch.tensor(0.0, device=x.device))", True),
+        ("x * x.new_tensor([2.0])", True),
+        ("x * torch.arange(32).to(x.device)", True),
+        ("x * torch.arange(32).cuda()", True),
+        ("x[:, [0, 2]]", True),
+        ("x[torch.arange(16), 0]", True),
+        ("x.minimum(torch.tensor(0.0))", False),
+        ("x * torch.arange(32, device='cuda') * torch.as_tensor(x)", False),
+        ("x.clone().__setitem__(0, 1.0)", False),
+        ("x * ON_CARD", False),
+        ("x * torch.ones(32, device='cuda' if torch.cuda.is_available() else 'cpu')", False),
+    ],
+)
+def test_a_copy_that_no_cuda_graph_can_hold_is_named(result, copies):
+    source = "import torch\nON_CARD = torch.tensor([1.0] * 32).cuda()\n"
+    found = rehearse(f"{source}def run(x):\n    return {result}", [Blank((16, 32), "float32")])
+    assert [f"`return {result}` copies" in each for each in found] == [True] * copies
+
+
+def test_best_py_gives_the_framework_a_float_that_was_not_judged():
+    workload = rig.workload_of(file("x, s, p", "(x * s) ** p", f"{X}.float(), -3.0, 2.0"))
+    assert signature(workload) == "x[x_0,x_1], s, p=2.0 -> out[x_0,x_1]"
+    kernel = Candidate(Kernel.parse("k", "def run(x, s, p):\n    return 'kernel'\n"), {})
+    best = standalone(kernel, workload, rig.CudaTriton(), rig.BACKEND.describe()).kernel
+    loaded, x = Loaded(best, {}), torch.ones(16, 32)
+    loaded.function("kernel_for").__globals__["_best_accepts"] = lambda *_: True
+    run = loaded.function("run")
+    assert [run(x, s, 2.0) for s in (-1.5, -3.0, -6)] == ["kernel"] * 3
+    for s, p in [(3.0, 2.0), (0.0, 2.0), (-7.0, 2.0), (-3.0, 3.0)]:
+        assert run(x, s, p)[0, 0] == s**p
+
+
+@pytest.mark.parametrize("value", ["nan", pytest.param("inf", marks=slow)])
+def test_a_kernel_must_deal_with_what_is_not_finite_in_the_example(value):
+    cleaned = "x.nan_to_num(1, 9)"
+    examples = f"{X}.index_fill(1, torch.tensor([3]), torch.{value})"
+    workload = rig.workload_of(file("x", f"{cleaned} * 2", examples))
+    assert rig.complaint(workload, rig.fused(workload)) is None
+    assert rig.complaint(workload, rig.fused(workload, cleaned, "x"))
+    (x,) = draws(workload, "normal")
+    assert [differences(torch, x, y) > 0 for y in (x.clone(), x.nan_to_num())] == [False, True]
 
 
 def test_work_is_counted_at_any_size_and_dtype():

@@ -11,6 +11,7 @@ from autoresearch.dtypes import DTYPES
 from autoresearch.task import Array, Sizes, evaluate_axis
 
 _FEWEST_FOR_A_PATTERN = 8
+_LEAST_NON_FINITE = 0.02
 _MASKED = -1e4
 """At or under this, a repeated value stands for minus infinity."""
 
@@ -44,7 +45,8 @@ def choices_for_array(sample: Array, dtype: str) -> list[Domain]:
     near = [replace(usual, low=low, high=high)]
     if low == high:
         near.insert(0, replace(usual, low=low - abs(low) / 2, high=high))
-    return [usual, *signed, *near]
+    choices = [usual, *signed, *near]
+    return [*_with_non_finite(choices, flat), *choices]
 
 
 def with_caps(one: Input, inputs: Sequence[Input], sizes: Sizes) -> Input:
@@ -100,6 +102,15 @@ def _without_special(flat: Array, dtype: str) -> tuple[Domain, Array]:
     if two_valued or apart:
         return Domain(special=repr(special), special_share=share), rest
     return Domain(), flat[np.isfinite(flat)]
+
+
+def _with_non_finite(choices: list[Domain], flat: Array) -> list[Domain]:
+    """An operation may be there to deal with the example's NaN or infinity."""
+    for special, found in (("nan", np.isnan(flat)), ("inf", flat == math.inf)):
+        if np.any(found) and choices[0].special is None:
+            share = min(max(float(found.mean()), _LEAST_NON_FINITE), 0.5)
+            return [replace(each, special=special, special_share=share) for each in choices]
+    return []
 
 
 def _with_order(domain: Domain, values: Array, dtype: str) -> Domain:

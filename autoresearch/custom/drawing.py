@@ -13,7 +13,14 @@ _FINEST_SHARE = 1 << 16
 def scalar(values: Values, domain: Domain) -> float:
     assert domain.low is not None
     assert domain.high is not None
-    return math.copysign(values.scalar(abs(domain.mean), domain.low, domain.high), domain.mean)
+    size = values.scalar(abs(domain.mean), domain.low, domain.high)
+    return math.copysign(min(max(size, domain.low), domain.high), domain.mean)
+
+
+def bounds(domain: Domain) -> tuple[float, float]:
+    """Of a scalar, whose domain holds sizes."""
+    low, high = sorted(math.copysign(end or 0, domain.mean) for end in (domain.low, domain.high))
+    return low, high
 
 
 def array(values: Values, one: Input, sizes: Sizes) -> Array:

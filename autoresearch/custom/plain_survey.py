@@ -11,7 +11,7 @@ from typing import Any
 from autoresearch.backend import Arrays, Backend, Run
 from autoresearch.custom import domains, user_file
 from autoresearch.custom.definition import Definition, Domain, Flaw, Input, Plain
-from autoresearch.custom.drawing import whole_range
+from autoresearch.custom.drawing import bounds, whole_range
 from autoresearch.custom.flaws import Trial, ignoring
 from autoresearch.custom.scales import with_scales
 from autoresearch.custom.sizes import Prober, Shapes
@@ -52,6 +52,8 @@ class PlainSurvey:
         tail = self._tail(_UNPACKED[trace.container])
         baselines = user_file.baselines(self._bare.source, tail, self._backend)
         self._bare = replace(self._bare, baselines=baselines)
+        if self._reading.rehearse:
+            self._warnings += self._reading.rehearse(baselines[0], self._forms)
         operation = self._operations.load(lambda: eager_run(baselines[0]))
         prober = Prober(operation.trace, self._names, self._forms)
         plain = self._planned(prober.varied(), operation, trace)
@@ -142,12 +144,7 @@ class PlainSurvey:
         return replace(self._bare, plain=plain, warnings=(*self._warnings, warning))
 
     def _using(self, plain: Plain, chosen: dict[str, Domain]) -> Plain:
-        inputs = (
-            replace(one, domain=replace(chosen[one.name], caps=one.domain.caps))
-            if one.name in chosen
-            else one
-            for one in plain.inputs
-        )
+        inputs = (_within(one, chosen.get(one.name)) for one in plain.inputs)
         return replace(plain, inputs=tuple(inputs))
 
     def _with_domains(self, plain: Plain) -> Plain:
@@ -163,8 +160,10 @@ class PlainSurvey:
         inputs = trial.draw(distribution)
         for at, one in enumerate(workload.plain.inputs):
             if one.axes is None and one.literal is None:
-                ends = (one.domain.low, one.domain.high)[DISTRIBUTIONS.index(distribution) % 2]
-                inputs[at] = math.copysign(ends or 0, one.domain.mean)
+                # Both ends may be whole numbers, as a negative base needs of its exponent.
+                low, high = bounds(one.domain)
+                tried = (low, high, low + (high - low) / math.pi)
+                inputs[at] = tried[DISTRIBUTIONS.index(distribution) % len(tried)]
         try:
             outputs = workload.evaluate(inputs)
         except Exception:
@@ -253,8 +252,7 @@ class PlainSurvey:
         assert isinstance(workload, PlainTask)
 
         def matters(at: int, distribution: str) -> bool:
-            inputs, domain = trial.draw(distribution), plain.inputs[at].domain
-            ends = (math.copysign(end or 0, domain.mean) for end in (domain.low, domain.high))
+            inputs, ends = trial.draw(distribution), bounds(plain.inputs[at].domain)
             calls = ([*inputs[:at], end, *inputs[at + 1 :]] for end in ends)
             return not trial.same(*map(workload.evaluate, calls))
 
@@ -262,6 +260,15 @@ class PlainSurvey:
             varies = one.axes is None and one.domain.low != one.domain.high
             if varies and not any(matters(at, each) for each in DISTRIBUTIONS):
                 yield ignoring(one.name)
+
+
+def _within(one: Input, domain: Domain | None) -> Input:
+    """A float that cannot vary is a literal, since a kernel that builds it in would pass."""
+    if domain is None or one.literal is not None:
+        return one
+    if one.axes is None and domain.low == domain.high:
+        return Input(one.name, literal=repr(domain.mean))
+    return replace(one, domain=replace(domain, caps=one.domain.caps))
 
 
 def _forms(
@@ -297,6 +304,7 @@ def _literal(name: str, value: object) -> str:
     except (ValueError, SyntaxError, RuntimeError):
         pass
     raise UsageError(
-        f"`{name}` is a {type(value).__name__}: give arrays, finite numbers, strings or None, "
-        "each as an argument of its own, and build anything else into the operation"
+        f"`{name}` is a {type(value).__name__}: give the framework's own arrays, finite numbers, "
+        "strings or None, each as an argument of its own, and build anything else into the "
+        "operation"
     )

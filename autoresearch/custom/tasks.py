@@ -255,8 +255,10 @@ def _inputs(plain: Plain, dtype: str) -> tuple[Operand | Scalar | Constant, ...]
 
 
 def _declared(one: Input, dtype: str) -> Operand | Scalar | Constant:
+    if one.literal is not None:
+        return Constant(one.name, one.literal)
     if one.axes is None:
-        return Scalar(one.name) if one.literal is None else Constant(one.name, one.literal)
+        return Scalar(one.name, drawing.bounds(one.domain))
     rolls = one.domain.order != "ascending"
     return Operand(one.name, one.axes, _marked(one.dtype, dtype), rolls=rolls)
 

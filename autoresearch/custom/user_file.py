@@ -22,7 +22,7 @@ _EXAMPLES = ("example_inputs", "get_inputs", "inputs")
 _BASELINE = "baseline"
 _OF_A_KERNEL_FILE = re.compile(r"run|supports|SPACE|BUILT_IN|INCUMBENT")
 # What `run` in `best.py` needs beside its arguments.
-_RESERVED = ("torch", "mx", "np", "math", "float", "tuple", "winner", "always_kernel", "run")
+_RESERVED = "torch mx np math float int isinstance repr tuple winner always_kernel run".split()
 
 
 def chosen(namespace: Mapping[str, Any], name: str | None) -> str:

@@ -12,7 +12,7 @@ from autoresearch import catalogue
 from autoresearch.backend import Backend, Device
 from autoresearch.export.rename import Globals, globals_of, renamed
 from autoresearch.kernel import Candidate, Kernel
-from autoresearch.task import Constant, Task
+from autoresearch.task import Constant, Scalar, Task
 
 _TEMPLATE = jinja2.Template(
     Path(__file__).with_name("best.py.j2").read_text(encoding="utf-8"),
@@ -96,6 +96,7 @@ def _dispatch(
         prefixes=prefixes,
         framework=_framework(framework, mark, backend, own=bool(workload.own_baselines)),
         constants=[one for one in workload.inputs if isinstance(one, Constant)],
+        bounded=[one for one in workload.inputs if isinstance(one, Scalar) and one.bounds],
         guard=renamed(guard, {name: mark + name for name in globals_of(guard).own}),
         workload=workload,
         arrays=workload.array_inputs,

@@ -16,9 +16,12 @@ _ALLOCATION_GUARD = 0xA5
 
 
 def differences(xp: Any, first: Array, second: Array | int) -> int:
+    """A NaN is the same as another."""
     unequal = first != second
     # Counting widens each flag to 64 bits, which is much slower than finding none.
-    return int(xp.count_nonzero(unequal)) if xp.any(unequal) else 0
+    if not xp.any(unequal):
+        return 0
+    return int(xp.count_nonzero(unequal & ((first == first) | (second == second))))
 
 
 class Guarded:

@@ -16,12 +16,12 @@ class OnHost(TorchFunctionMode):
         if func is torch.Tensor.cuda:
             return args[0].cpu()
         usual = _device.CURRENT_DEVICE if func in _device._device_constructors() else None
-        if _is_card(kwargs.get("device") or usual):
+        if is_card(kwargs.get("device") or usual):
             kwargs["device"] = "cpu"
         if func is torch.Tensor.to:
-            args = ["cpu" if _is_card(each) else each for each in args]
+            args = ["cpu" if is_card(each) else each for each in args]
         return func(*args, **kwargs)
 
 
-def _is_card(device: object) -> bool:
+def is_card(device: object) -> bool:
     return isinstance(device, str | torch.device) and str(device).startswith("cuda")

@@ -16,6 +16,7 @@ from autoresearch.operations import Blank, Example, Reading, UserFile
 
 from .hosting import OnHost
 from .operation import TorchOperation
+from .rehearsal import rehearse
 from .tape import Step, faking, recording, tensors
 
 _MOST_REAL_BYTES = 1 << 27
@@ -50,7 +51,9 @@ class TorchOperations:
         inputs = _examples(file.examples)
         count = len(inputs)
         if not isinstance(operation, torch.nn.Module | type):
-            return Reading(inputs, "", lambda n: f"{file.operation}({file.call(n)})", (), notes)
+            return Reading(
+                inputs, "", lambda n: f"{file.operation}({file.call(n)})", (), notes, rehearse
+            )
         making = file.operation
         if isinstance(operation, type):
             making += _arguments(operation, file.namespace)
@@ -70,7 +73,7 @@ class TorchOperations:
             return f"torch.func.functional_call({_MODULE}, {{{state}}}, {arguments})"
 
         prelude = _prelude(making, file.namespace, built[0], lazily=isinstance(operation, type))
-        return Reading(inputs, prelude, call, ("dict",), notes)
+        return Reading(inputs, prelude, call, ("dict",), notes, rehearse)
 
 
 _hosted: list[OnHost] = []
