@@ -454,7 +454,8 @@ def test_the_inputs_choose_the_backend():
 
 def test_load_is_light():
     script = (
-        "import sys, autoresearch; assert len([m for m in sys.modules if 'autores' in m]) == 1; "
+        "import sys, autoresearch; "
+        "assert not [m for m in sys.modules if m.startswith('autoresearch.')]; "
         f"autoresearch.load('rmsnorm', library={str(STORED)!r}); "
         "heavy = {'hydra', 'torch', 'mlx', 'litellm', 'rich', 'matplotlib', 'filelock', 'numpy'}; "
         "assert not heavy & set(sys.modules), heavy & set(sys.modules)"
