@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Protocol, TypeAlias, runtime_checkable
 
 from autoresearch.errors import UsageError
-from autoresearch.task import Array, Task
+from autoresearch.task import Array, Scalar, Task
 from autoresearch.trial import Resources, Status
 
 if TYPE_CHECKING:
@@ -31,7 +31,8 @@ Inputs: TypeAlias = Sequence[Array | float]
 def blank_inputs(workload: Task, make: Callable[[tuple[int, ...], str], Array]) -> Inputs:
     """Inputs for a call that only compiles, with arrays from `make(shape, dtype)`."""
     arrays = (make(workload.shape(o), workload.dtype_of(o)) for o in workload.array_inputs)
-    return workload.arguments(arrays, {each.name: 1.0 for each in workload.inputs})
+    scalars = (each for each in workload.inputs if isinstance(each, Scalar))
+    return workload.arguments(arrays, {each.name: each.stand_in for each in scalars})
 
 
 @dataclass(frozen=True)

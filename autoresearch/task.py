@@ -50,6 +50,11 @@ class Scalar:
     bounds: tuple[float, float] | None = None
     """If the operation may be another one beyond them, where the framework then runs."""
 
+    @property
+    def stand_in(self) -> float:
+        """A value that reaches the kernel, for a call that only compiles."""
+        return sum(self.bounds) / 2 if self.bounds else 1.0
+
     def __str__(self) -> str:
         return self.name
 

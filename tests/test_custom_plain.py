@@ -6,6 +6,7 @@ import pickle
 import msgspec
 import pytest
 
+from autoresearch.backend import blank_inputs
 from autoresearch.custom import opening
 from autoresearch.errors import UsageError
 from autoresearch.export.best import standalone
@@ -222,6 +223,7 @@ def test_best_py_gives_the_framework_a_float_that_was_not_judged():
     loaded.function("kernel_for").__globals__["_best_accepts"] = lambda *_: True
     run = loaded.function("run")
     assert [run(x, s, 2.0) for s in (-1.5, -3.0, -6)] == ["kernel"] * 3
+    assert run(*blank_inputs(workload, lambda *_: x)) == "kernel"
     for s, p in [(3.0, 2.0), (0.0, 2.0), (-7.0, 2.0), (-3.0, 3.0)]:
         assert run(x, s, p)[0, 0] == s**p
 
