@@ -3,18 +3,14 @@
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
+from .dispatch_mode import DispatchMode
 from .watch import computes
 
 
-class HollowLibrary(TorchDispatchMode):
+class HollowLibrary(DispatchMode):
     """A convolution that takes the card milliseconds would take the host minutes."""
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # As in `watch`.
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}

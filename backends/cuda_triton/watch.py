@@ -7,12 +7,12 @@ from typing import Any, TypeAlias
 
 import torch
 from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
 from autoresearch.backend import Ledger
 
 from .arrays import tensor_over
+from .dispatch_mode import DispatchMode
 
 _EMPTY = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided"}
 # The `empty` that each corresponds to, and its value; None if that is the last argument.
@@ -37,7 +37,7 @@ def computes(func: Any) -> bool:
     return not (func.is_view or torch.Tag.inplace_view in func.tags or harmless)
 
 
-class Operations(TorchDispatchMode):
+class Operations(DispatchMode):
     def __init__(self, ledger: Ledger, device_type: str, timed: Bracket | None = None) -> None:
         super().__init__()
         self._ledger = ledger
@@ -46,10 +46,6 @@ class Operations(TorchDispatchMode):
         self.fills = 0
         """Launches that torch has made for fills."""
         self.allocations: list[torch.Tensor] = []
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # Otherwise the first operation imports the compiler, which takes seconds.
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = func.overloadpacket.__name__, kwargs or {}

@@ -8,12 +8,12 @@ from typing import Any
 
 import torch
 from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from autoresearch.errors import UsageError
 from autoresearch.operations import Blank
 
-from .hosting import is_card
+from ..dispatch_mode import DispatchMode
+from .hosting import call_on
 from .tape import tensors
 
 _FILE = "<operation>"
@@ -83,14 +83,7 @@ class _Calls(TorchFunctionMode):
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        kwargs = dict(kwargs or {})
-        if func is torch.Tensor.cuda:
-            return args[0].to("meta")
-        if is_card(kwargs.get("device")):
-            kwargs["device"] = "meta"
-        if func is torch.Tensor.to:
-            args = ["meta" if is_card(each) else each for each in args]
-        result = func(*args, **kwargs)
+        result = call_on("meta", func, args, kwargs)
         if func in _FROM_DATA:
             if result.is_meta and not tensors(args[func is torch.Tensor.new_tensor :]):
                 self._stage.copied()
@@ -101,14 +94,10 @@ class _Calls(TorchFunctionMode):
         return result
 
 
-class _Steps(TorchDispatchMode):
+class _Steps(DispatchMode):
     def __init__(self, stage: _Stage) -> None:
         super().__init__()
         self._stage = stage
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, name = kwargs or {}, func.overloadpacket.__name__
