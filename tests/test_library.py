@@ -1,4 +1,4 @@
-"""The kernel library and `autoresearch.load`. The judge is scripted, except where it is named."""
+"""The kernel library. The judge is scripted, except where it is named."""
 
 import dataclasses
 import errno
@@ -11,96 +11,43 @@ import subprocess
 import sys
 import time
 from pathlib import Path
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 import autoresearch
-from autoresearch import operation, shipped
+from autoresearch import operation
 from autoresearch.backend import Device
 from autoresearch.backends.cpu_c.backend import CpuC
 from autoresearch.cli.main import main
 from autoresearch.errors import Rejection, UsageError
-from autoresearch.export.best import standalone
 from autoresearch.judge.lab import UNREPEATABLE
-from autoresearch.kernel import Candidate, Kernel
-from autoresearch.search.librarian import Librarian
-from autoresearch.search.progress import Champion, Standing
+from autoresearch.kernel import Kernel
 from autoresearch.store.library import VARIABLE, Library, read_entry
-from autoresearch.tasks.softmax import Softmax
-from autoresearch.trial import Outcome, Peer, Speedup, Status
+from autoresearch.trial import Outcome, Speedup, Status
 
 from . import scripted_judge
+from .library_rig import (
+    GAINS,
+    STORED,
+    X,
+    change_device,
+    empty_library,
+    held,
+    plant,
+    runs_kernel,
+    search,
+    speeds,
+    submit,
+)
 from .scripted_judge import kernel
 from .scripted_model import InProcess, Script
 from .support import ROOT, SMALL_RMSNORM, cli, environment, records, summary, trials, wait_until
 
-STORED = ROOT / "tests/stored/library-1"
-GAINS = (1, 1.1, 1.2, 1.3, 1.4)
-X = np.ones((8, 16), np.float32)
-
 
 @pytest.fixture
 def library(scripted_search, monkeypatch, tmp_path):
-    """The one shipped kernel has at best 1.4 times the baseline's speed."""
-    monkeypatch.setenv(VARIABLE, str(tmp_path / "my library"))
-    monkeypatch.setattr("autoresearch.export.best._helpers_names", lambda _: [])  # It is slow.
-    monkeypatch.setattr(operation, "_device", lambda _: scripted_judge.Lab.device)
-    ship(monkeypatch, kernel(1, gains=GAINS))
-    return Library.chosen()
-
-
-def ship(monkeypatch, source):
-    monkeypatch.setattr("autoresearch.catalogue.shipped_kernels", lambda *_: [parsed(source)])
-
-
-def parsed(source):
-    return Kernel.parse("k.py", source)
-
-
-def change_device(monkeypatch, **changes):
-    device = dataclasses.replace(scripted_judge.Lab.device, **changes)
-    monkeypatch.setattr(scripted_judge.Lab, "device", device)
-
-
-def search(*words, rows=8):
-    run = Path(f"run{len(list(Path().glob('run*')))}")
-    usual = ["task=softmax", "backend=cpu_c", f"task.rows={rows}", "task.cols=16", f"run={run}"]
-    assert main([*words, *usual]) == 0
-    return run
-
-
-def submit(source, *words, **keywords):
-    Path("mine.py").write_text(source)
-    return search("submit", "kernel=mine.py", *words, **keywords)
-
-
-def plant(speed, rows=8):
-    """What a submission would leave, without the cost of a command."""
-    lab, workload = scripted_judge.Lab(CpuC()), Softmax(rows=rows, cols=16, dtype="float32")
-    candidate = Candidate(parsed(kernel(speed)), {"gain": 1})
-    exported = standalone(candidate, workload, lab.backend, lab.device).kernel
-    with scripted_judge.Examiner(lab, {}).full(candidate, workload) as examination:
-        findings = examination.measured(sustained=True)
-    champion = Champion(SimpleNamespace(kernel="planted"), candidate, exported, findings)
-    librarian = Librarian(Library.chosen(), lab.backend, lab.device, Path("earlier"), pytest.fail)
-    librarian.keep(Standing(workload, SimpleNamespace(kept=[]), champion=champion))
-
-
-def speeds(run):
-    return [trial["speedup"] for trial in trials(run)]
-
-
-def held(library):
-    return {entry.sizes["rows"]: entry.measurement.speedup.ratio for entry in library.entries()}
-
-
-def runs_kernel(loaded, x=X):
-    """A scripted kernel returns nothing."""
-    if (result := loaded(x)) is not None:
-        np.testing.assert_allclose(result, 1 / x.shape[-1])
-    return result is None
+    return empty_library(monkeypatch, tmp_path)
 
 
 def test_a_repeat_search_begins_with_its_earlier_best_and_judges_it_first(library):
@@ -259,95 +206,6 @@ def test_an_untimed_winner_is_not_kept(library, monkeypatch):
     assert [path.read_bytes() for path in library.files()] == before
 
 
-def test_another_version_is_measured_again_before_load_believes_it(library, monkeypatch):
-    change_device(monkeypatch, versions={"numpy": "1"})
-    plant(3)
-    assert runs_kernel(autoresearch.load("softmax"))
-    change_device(monkeypatch, versions={"numpy": "2"})
-    monkeypatch.setenv(VARIABLE, "off")
-    with pytest.warns(UserWarning, match=r"numpy 1 \(now 2\)") as caught:
-        assert not runs_kernel(autoresearch.load("softmax", library=library.path))
-    assert caught[0].filename == __file__
-    assert main(shlex.split(str(caught[0].message).partition("-m autoresearch")[2])) == 0
-    assert runs_kernel(autoresearch.load("softmax", library=library.path))
-    assert [entry.versions["numpy"] for entry in library.entries()] in (["1", "2"], ["2", "1"])
-
-
-def test_load_runs_a_kernel_only_where_it_won(library, monkeypatch):
-    assert not runs_kernel(autoresearch.load("softmax"))
-    for rows, speed in {8: 2, 4: 1.001, 2: 0.5}.items():
-        plant(speed, rows=rows)
-    loaded = autoresearch.load(" Softmax ")
-    assert [rows for rows in range(1, 9) if runs_kernel(loaded, X[:rows])] == [8]
-    assert "2.000× the speed of NumPy" in loaded.explain(X)
-    assert loaded.explain(X[:4]) == "NumPy: the library's kernel was not faster"
-    for other in (X.astype(np.float64), np.ones((16, 8), np.float32).T):
-        assert not runs_kernel(loaded, other)
-        assert loaded.explain(other).startswith("NumPy: ")
-    assert runs_kernel(autoresearch.load("softmax", rows=8, dtype=np.float32), X[:5])
-    assert not runs_kernel(autoresearch.load("softmax", rows=4))
-    assert not runs_kernel(autoresearch.load("softmax", library="off"))
-    change_device(monkeypatch, name="another")
-    assert not runs_kernel(autoresearch.load("softmax"))
-
-
-def test_the_inputs_own_device_counts_and_not_the_machines_first(library, monkeypatch):
-    class Placed(np.ndarray):
-        device = None
-
-    first, second = X.view(Placed), X.view(Placed)
-    first.device, second.device = "card:0", "card:1"
-    models = {"card:0": "another", "card:1": "scripted"}
-    monkeypatch.setattr(CpuC, "device_name", lambda _, place: models[place])
-    plant(3)
-    change_device(monkeypatch, name="another")
-    loaded = autoresearch.load("softmax")
-    assert [runs_kernel(loaded, x) for x in (second, first)] == [True, False]
-
-
-@pytest.mark.triton
-def test_tensors_on_the_host_leave_the_card_alone(library, monkeypatch):
-    """A forked loader of data may not touch it."""
-    import torch
-
-    plant(3)
-    (entry,) = library.entries()
-    library.offer(dataclasses.replace(entry, backend="cuda_triton"))
-    monkeypatch.setattr(operation, "_device", lambda _: pytest.fail("it asked the card"))
-    assert "measured on cpu" in autoresearch.load("softmax").explain(torch.ones(8, 16))
-
-
-def test_a_tie_with_a_library_that_load_cannot_call_is_a_win_over_the_framework(library):
-    plant(1)
-    (entry,) = library.entries()
-    peers = [Peer("NumPy", 300, Speedup(3, 2.9, 3.1))]
-    tie = dataclasses.replace(entry.measurement, baseline="a compiler", peers=peers)
-    library.offer(dataclasses.replace(entry, measurement=tie))
-    assert runs_kernel(autoresearch.load("softmax"))
-
-
-def test_load_gives_a_kernel_the_helpers_that_it_was_judged_with(library, monkeypatch):
-    """As `load_inline`, where torch's own would launch on another stream."""
-    line = "from math import tau"
-    monkeypatch.setattr(CpuC, "helpers", {line: "tau = 'the stand-in'\n"})
-    plant(3)
-    (entry,) = library.entries()
-    source = f"{line}\n{entry.exported}\nrun = lambda x: tau\n"
-    library.offer(dataclasses.replace(entry, exported=source))
-    assert autoresearch.load("softmax")(X) == "the stand-in"
-
-
-def test_load_keeps_options_apart(library):
-    Path("mine.py").write_text(kernel(2).replace("(x, gain)", "(x, b, gain, layout)"))
-    sizes = ["task.m=4", "task.n=4", "task.k=4", "task.layout=linear"]
-    assert main(["task=gemm", "backend=cpu_c", "start=mine.py", *sizes]) == 0
-    a = np.arange(16, dtype=np.float32).reshape(4, 4)
-    assert autoresearch.load("gemm", layout="linear")(a, a) is None
-    np.testing.assert_array_equal(autoresearch.load("gemm")(a, a), a @ a)
-    with_bias = autoresearch.load("gemm", layout="linear", bias=True)
-    np.testing.assert_array_equal(with_bias(a, a, a[0]), a @ a.T + a[0])
-
-
 OWN_TASK = """
 import dataclasses
 
@@ -406,61 +264,6 @@ def test_a_winner_of_a_task_that_cannot_judge_is_not_kept(library):
     assert main(own_task("zero.py", 0, "start=mine.py", "task.force=true")) == 0
     assert not library.files()
     assert main(["library", "task=custom"]) == 0
-
-
-@pytest.mark.slow
-@pytest.mark.triton
-def test_load_takes_plain_pytorch():
-    import torch
-
-    loaded = autoresearch.load("custom", path=ROOT / "examples/gated_norm.py", dtype=torch.float32)
-    x = torch.full((3, 8), 2.0)
-    result, total = loaded(x, x, x, x[0], 0.0)
-    torch.testing.assert_close((result, total), (x * torch.nn.functional.silu(x), 2 * x))
-
-
-@pytest.mark.parametrize(
-    ("call", "kind", "text"),
-    [
-        (lambda: autoresearch.load("gem"), UsageError, "did you mean 'gemm'"),
-        (lambda: autoresearch.load("gemm", layot="linear"), UsageError, "did you mean 'layout'"),
-        (lambda: autoresearch.load("gemm", m=0), UsageError, "m=0 is not a size"),
-        (lambda: autoresearch.load("gemm", dtype="int3"), UsageError, "unknown dtype"),
-        (lambda: autoresearch.load("rope", backend="cpu_c"), UsageError, "has no task rope"),
-        (lambda: autoresearch.load("custom"), UsageError, "needs your file"),
-        (lambda: autoresearch.load("custom", path="none.py"), UsageError, "is not a file"),
-        (lambda: autoresearch.load("kernelbench"), UsageError, "by its file"),
-        (lambda: autoresearch.load("gemm")(X), TypeError, r"takes \(a\[m,k\], b\[k,n\]\)"),
-        (lambda: autoresearch.load("softmax")([1.0]), TypeError, "takes"),
-    ],
-)
-def test_load_names_a_mistake(call, kind, text):
-    with pytest.raises(kind, match=text):
-        call()
-
-
-def test_load_takes_every_shipped_task():
-    for task in set(shipped.names("task")) - {"custom", "kernelbench"}:
-        assert callable(autoresearch.load(task))
-
-
-@pytest.mark.triton
-def test_the_inputs_choose_the_backend():
-    import torch
-
-    result = autoresearch.load("softmax", dtype=torch.float16)(torch.nn.Parameter(torch.ones(2, 4)))
-    assert torch.equal(result, torch.full((2, 4), 0.25))
-
-
-def test_load_is_light():
-    script = (
-        "import sys, autoresearch; "
-        "assert not [m for m in sys.modules if m.startswith('autoresearch.')]; "
-        f"autoresearch.load('rmsnorm', library={str(STORED)!r}); "
-        "heavy = {'hydra', 'torch', 'mlx', 'litellm', 'rich', 'matplotlib', 'filelock', 'numpy'}; "
-        "assert not heavy & set(sys.modules), heavy & set(sys.modules)"
-    )
-    subprocess.run([sys.executable, "-c", script], env=environment(), check=True)
 
 
 @pytest.mark.parametrize(
@@ -525,6 +328,11 @@ def test_it_can_be_seen_moved_turned_off_and_cleared(library, capfd):
     assert Library(moved).files()
     assert main(["library", f"library={moved}", "clear=true"]) == 0
     assert [path.name for path in moved.glob("[!.]*")] == ["notes.json"]
+
+
+def test_a_folder_may_be_named_like_the_word_that_turns_it_off(library):
+    search("library=./off")
+    assert Library(Path("off")).files()
 
 
 def test_where_it_is_by_default(monkeypatch, tmp_path):
@@ -613,24 +421,3 @@ def test_with_the_real_judge_an_old_entry_is_measured_again_and_then_loaded(tmp_
     np.testing.assert_allclose(loaded(3 * x, x[0], 0.0), x, rtol=1e-6)
     assert ("(library)" in loaded.explain(x, x[0], 0.0)) == (found["verdict"] == "faster")
     assert intruder.exists() or found["verdict"] != "faster"  # Here it was not contained.
-
-
-@pytest.mark.gpu
-def test_on_a_card_a_program_gets_the_winner_and_can_capture_it(tmp_path):
-    import torch
-
-    words = ["task=softmax", "backend=cuda_triton", "budget.trials=3", f"library={tmp_path}/own"]
-    done = cli(*words, cwd=tmp_path)
-    assert done.returncode == 0, done.stdout + done.stderr
-    softmax = autoresearch.load("softmax", library=tmp_path / "own")
-    x = torch.randn(4096, 4096, dtype=torch.float16, device="cuda")
-    assert "× the speed of" in softmax.explain(x)
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
-        softmax(x)
-    assert "aten::softmax" not in {event.name for event in profile.events()}
-    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
-        result = softmax(x)
-    x.normal_()
-    graph.replay()
-    torch.testing.assert_close(result, torch.softmax(x, -1), rtol=4e-3, atol=1e-6)
-    assert torch.equal(softmax(x[:5]), torch.softmax(x[:5], -1))

@@ -136,7 +136,10 @@ def parse(words: list[str]) -> Arguments:
         elif any(key in keys for keys in _LITERAL.values()) and equals:
             if not value:
                 raise UsageError(f"{key}= needs a path")
-            parsed.paths[key] = Path(os.path.expanduser(value))
+            path = Path(os.path.expanduser(value))
+            # `Path` drops the dot, which alone tells the folder ./off from the word.
+            is_folder = key == "library" and os.sep in value
+            parsed.paths[key] = path.absolute() if is_folder else path
             parsed.model = value if key == "model" else parsed.model
         elif key.lstrip("+") in ("hydra.mode", "hydra.run.dir", "hydra.sweep.dir"):
             raise UsageError(f"{key} is not used here: give -m to sweep, and run= for the folder")
