@@ -219,7 +219,8 @@ def _conclude(display: Display, result: Result, path: Path) -> None:
             verdict, own = wording.brief_outcome(standing, result.delivery(standing))
             own += model.usage(standing, result.subject)
             display.conclusion(standing.workload.label, verdict, own)
-        title, verdict = first.workload.name, wording.overall(result.standings)
+        title = first.workload.name
+        verdict = wording.tally([standing.population for standing in result.standings])
     else:
         title, (verdict, lines) = first.workload.label, wording.outcome(first)
         lines += model.usage(first, result.subject)

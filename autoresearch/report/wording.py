@@ -198,22 +198,6 @@ def brief_outcome(standing: Standing, delivery: Delivery) -> tuple[str, list[tup
     return text, kept + route(standing, delivery)
 
 
-def mean_speedup(standings: Sequence[Standing]) -> float | None:
-    """The geometric mean, if every workload has a timed winner."""
-    return _mean_speedup([standing.population for standing in standings])
-
-
-def _mean_speedup(populations: Sequence[Pedigree]) -> float | None:
-    ratios = [each.measurement.speedup.ratio for each in populations if each.measurement]
-    return statistics.geometric_mean(ratios) if len(ratios) == len(populations) else None
-
-
-def overall(standings: Sequence[Standing]) -> str:
-    if len(standings) == 1:
-        return outcome(standings[0])[0]
-    return tally([standing.population for standing in standings])
-
-
 def tally(populations: Sequence[Pedigree]) -> str:
     verdicts: collections.Counter[str] = collections.Counter()
     for population in populations:
@@ -221,15 +205,14 @@ def tally(populations: Sequence[Pedigree]) -> str:
         unmeasured = "untimed" if population.winner else "with no correct kernel"
         verdicts[measured.speedup.verdict if measured else unmeasured] += 1
     text = f"{len(populations)} shapes: {', '.join(f'{n} {word}' for word, n in verdicts.items())}"
-    mean = _mean_speedup(populations)
-    return f"{text}; geometric mean {mean:.3f}× the best library" if mean else text
+    ratios = [each.measurement.speedup.ratio for each in populations if each.measurement]
+    if len(ratios) < len(populations):
+        return text
+    return f"{text}; geometric mean {statistics.geometric_mean(ratios):.3f}× the best library"
 
 
 def tags(workloads: Sequence[Task]) -> dict[str, str]:
     """For each label, the words that tell it from the others: nothing, if it is alone."""
-    return distinctions([workload.label for workload in workloads])
-
-
-def distinctions(labels: Sequence[str]) -> dict[str, str]:
+    labels = [workload.label for workload in workloads]
     common = set.intersection(*(set(label.split()) for label in labels)) if labels else set()
     return {label: " ".join(w for w in label.split() if w not in common) for label in labels}
