@@ -3,7 +3,6 @@
 import ast
 import functools
 import tempfile
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
@@ -17,14 +16,9 @@ from autoresearch.judge.process.child import Child
 from autoresearch.judge.process.crew import most_memory
 from autoresearch.judge.process.serve import Role
 from autoresearch.kernel import read_source
-from autoresearch.store.files import TASK_DEFINITION, read_json
+from autoresearch.store.files import TASK_DEFINITION, read_versioned
 
 _SURVEY_S = 900.0
-
-
-@dataclass(frozen=True)
-class _Version:
-    format: int
 
 
 class Surveyor:
@@ -91,9 +85,7 @@ def stored(folder: Path) -> Definition | None:
     """That of a run, if its task is a custom one. This runs none of its code."""
     if not (path := folder / TASK_DEFINITION).is_file():
         return None
-    if read_json(path, _Version).format > FORMAT:
-        raise UsageError(f"{folder} is from a newer autoresearch: upgrade to open it")
-    definition = read_json(path, Definition)
+    definition = read_versioned(path, Definition, FORMAT)
     if definition.plain and not definition.plain.is_arithmetic:
         raise UsageError(f"{path} has names or axes that no survey gives: give a new run=")
     return definition

@@ -10,8 +10,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, Self
 
-import msgspec
-
 from autoresearch.backend import Arrays, Backend, Run
 from autoresearch.custom import drawing, tolerance
 from autoresearch.custom.definition import EAGER, NAME, Definition, Input, Plain
@@ -20,7 +18,7 @@ from autoresearch.dtypes import DTYPES
 from autoresearch.kernel import Kernel
 from autoresearch.loader import Loaded
 from autoresearch.operations import Blank, Jitter, Operation
-from autoresearch.store.files import TASK_DEFINITION, TASK_SOURCE
+from autoresearch.store.files import TASK_DEFINITION, TASK_SOURCE, as_json
 from autoresearch.task import (
     Array,
     Constant,
@@ -72,7 +70,7 @@ class CustomTask(Task, ABC):
 
     @property
     def files(self) -> dict[str, bytes]:
-        stored = msgspec.json.format(msgspec.json.encode(self.definition))
+        stored = as_json(self.definition)
         return {TASK_SOURCE: self.definition.source.encode(), TASK_DEFINITION: stored}
 
     @property

@@ -22,6 +22,7 @@ from autoresearch.exporting import Say, Winner
 from autoresearch.packages import copies, record
 from autoresearch.packages.flavour import TEMPLATES, Flavour
 from autoresearch.packages.operations import functions, outcome
+from autoresearch.store.files import as_json
 from autoresearch.task import Operand, Scalar
 from autoresearch.text import printable
 
@@ -81,7 +82,7 @@ class Bundle:
         needs = {*self.requirements, *self._check_requirements(), *["kernels"] * bool(variant)}
         return {
             "README.md": self.render("README.md.j2", variant=variant),
-            record.FILE: msgspec.json.format(msgspec.json.encode(self._record(variant))) + b"\n",
+            record.FILE: as_json(self._record(variant)) + b"\n",
             "checks/pytest.ini": _PYTEST_INI,
             "checks/requirements.txt": "".join(f"{each}\n" for each in sorted(needs)),
             **{f"checks/{path}": text for path, text in self._checks.items()},
@@ -122,8 +123,8 @@ class Bundle:
         data = {}
         for function in self.functions:
             if definition := function.definition:  # The rest of the user's file stays behind.
-                stored = msgspec.json.encode(replace(definition, source=""))
-                data[f"tasks/{function.name}.json"] = msgspec.json.format(stored).decode() + "\n"
+                stored = as_json(replace(definition, source=""))
+                data[f"tasks/{function.name}.json"] = stored.decode() + "\n"
                 if not definition.plain:
                     own[f"tasks/{function.name}.py"] = needed_for(
                         definition.source, [definition.title]

@@ -1,6 +1,7 @@
 """Whole files of a run's folder."""
 
 import secrets
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeVar
 
@@ -11,6 +12,13 @@ from autoresearch.errors import UsageError
 T = TypeVar("T")
 
 TASK_SOURCE, TASK_DEFINITION = "custom-task.py", "custom-task.json"
+
+
+@dataclass(frozen=True)
+class Versioned:
+    """What any release can read of a record, whatever else has changed."""
+
+    format: int
 
 
 def replace_file(path: Path, content: bytes) -> None:
@@ -24,8 +32,22 @@ def replace_file(path: Path, content: bytes) -> None:
         draft.unlink(missing_ok=True)
 
 
+def as_json(record: object) -> bytes:
+    return msgspec.json.format(msgspec.json.encode(record))
+
+
 def read_json(path: Path, kind: type[T]) -> T:
     try:
         return msgspec.json.decode(path.read_bytes(), type=kind)
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
         raise UsageError(f"{path} is damaged ({error}): restore it") from None
+
+
+def read_versioned(path: Path, kind: type[T], newest: int) -> T:
+    if read_json(path, Versioned).format > newest:
+        raise too_new(path.parent)
+    return read_json(path, kind)
+
+
+def too_new(folder: Path) -> UsageError:
+    return UsageError(f"{folder} is from a newer autoresearch: upgrade to open it")

@@ -10,7 +10,6 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 import filelock
-import msgspec
 
 from autoresearch.errors import UsageError
 from autoresearch.kernel import Kernel
@@ -19,7 +18,15 @@ from autoresearch.model.record import FORMAT as PROOF_FORMAT
 from autoresearch.model.record import Proof
 from autoresearch.rewrite import Rewrite
 from autoresearch.store.conditions import Conditions
-from autoresearch.store.files import TASK_DEFINITION, TASK_SOURCE, read_json, replace_file
+from autoresearch.store.files import (
+    TASK_DEFINITION,
+    TASK_SOURCE,
+    Versioned,
+    as_json,
+    read_json,
+    read_versioned,
+    replace_file,
+)
 from autoresearch.store.journal import Journal
 from autoresearch.store.recalled import Recalled
 from autoresearch.store.transcript import Transcript
@@ -44,11 +51,6 @@ _NOT_OURS_TO_REPLACE = (
 
 
 @dataclass(frozen=True)
-class _Version:
-    format: int
-
-
-@dataclass(frozen=True)
 class _Start:
     """A kernel that the search started from."""
 
@@ -58,7 +60,7 @@ class _Start:
 
 
 @dataclass(frozen=True)
-class _Identity(_Version):
+class _Identity(Versioned):
     device: str
     kernels: list[_Start]
     recalled: list[Recalled] = field(default_factory=list)
@@ -93,17 +95,16 @@ def stored_survey(path: Path) -> Survey | None:
 
 
 def stored_proof(path: Path) -> Proof | None:
-    if not os.path.isfile(path / _PROOF):
-        return None
-    if read_json(path / _PROOF, _Version).format > PROOF_FORMAT:
-        raise UsageError(f"{path} is from a newer autoresearch: upgrade to open it")
-    return read_json(path / _PROOF, Proof)
+    is_proved = os.path.isfile(path / _PROOF)
+    return read_versioned(path / _PROOF, Proof, PROOF_FORMAT) if is_proved else None
 
 
 class RunFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
-        self._identity = self._read_identity() if holds_run(path) else None
+        self._identity = (
+            read_versioned(path / _IDENTITY, _Identity, FORMAT) if holds_run(path) else None
+        )
         if self._identity is None:
             for name in _NOT_OURS_TO_REPLACE:
                 if (path / name).exists():
@@ -164,7 +165,7 @@ class RunFolder:
                 self.keep_source(kernel.source)
             starts = [_Start(task, kernel.name, kernel.hash) for task, kernel in kernels]
             self._identity = _Identity(FORMAT, device, starts, [each for each, _ in recalled])
-            self.write(_IDENTITY, msgspec.json.format(msgspec.json.encode(self._identity)))
+            self.write(_IDENTITY, as_json(self._identity))
         for name, content in (files or {}).items():
             if not (self.path / name).is_file():
                 self.write(name, content)
@@ -174,14 +175,14 @@ class RunFolder:
         replace_file(self.path / name, content)
 
     def keep_conditions(self, conditions: Conditions) -> None:
-        self.write(_CONDITIONS, msgspec.json.format(msgspec.json.encode(conditions)))
+        self.write(_CONDITIONS, as_json(conditions))
 
     def keep_inventory(self, inventory: Inventory | Survey) -> None:
         name = _SURVEY if isinstance(inventory, Survey) else _INVENTORY
-        self.write(name, msgspec.json.format(msgspec.json.encode(inventory)))
+        self.write(name, as_json(inventory))
 
     def keep_proof(self, proof: Proof) -> None:
-        self.write(_PROOF, msgspec.json.format(msgspec.json.encode(proof)))
+        self.write(_PROOF, as_json(proof))
 
     def keep_source(self, source: str) -> None:
         replace_file(self.source_path(Kernel.hash_of(source)), source.encode())
@@ -198,12 +199,6 @@ class RunFolder:
 
     def kernel(self, name: str, source_hash: str) -> Kernel:
         return Kernel.parse(name, self.source(source_hash))
-
-    def _read_identity(self) -> _Identity:
-        path = self.path / _IDENTITY
-        if read_json(path, _Version).format > FORMAT:
-            raise UsageError(f"{self.path} is from a newer autoresearch: upgrade to open it")
-        return read_json(path, _Identity)
 
 
 @contextlib.contextmanager

@@ -14,7 +14,7 @@ import msgspec
 from autoresearch import __version__
 from autoresearch.backend import Device
 from autoresearch.kernel import Kernel
-from autoresearch.store.files import replace_file
+from autoresearch.store.files import Versioned, replace_file
 from autoresearch.task import Option, Sizes
 from autoresearch.trial import Measurement, Params
 
@@ -88,12 +88,7 @@ class Entry:
 
 
 @dataclass(frozen=True)
-class _Version:
-    format: int
-
-
-@dataclass(frozen=True)
-class _File(_Version):
+class _File(Versioned):
     checksum: str
     entry: msgspec.Raw
 
@@ -183,7 +178,7 @@ class Library:
 def read_entry(path: Path) -> Entry:
     try:
         content = path.read_bytes()
-        if msgspec.json.decode(content, type=_Version).format > FORMAT:
+        if msgspec.json.decode(content, type=Versioned).format > FORMAT:
             raise Unreadable("it is from a newer autoresearch")
         file = msgspec.json.decode(content, type=_File)
         if _digest(bytes(file.entry)) != file.checksum:

@@ -16,7 +16,7 @@ import msgspec
 import psutil
 
 from autoresearch.errors import UsageError
-from autoresearch.store.files import read_json, replace_file
+from autoresearch.store.files import Versioned, as_json, read_json, replace_file, too_new
 
 FORMAT = 1
 SWEEP, JOB, LOG = "sweep.json", "job.json", "job.log"
@@ -65,12 +65,7 @@ class Job:
 
 
 @dataclass(frozen=True)
-class _Version:
-    format: int
-
-
-@dataclass(frozen=True)
-class _Identity(_Version):
+class _Identity(Versioned):
     command: list[str]
 
 
@@ -100,8 +95,8 @@ def holds_sweep(path: Path) -> bool:
 def refuse_newer(path: Path) -> None:
     """A damaged record passes, since the sweep's command writes it anew."""
     with contextlib.suppress(msgspec.DecodeError, UnicodeDecodeError):
-        if msgspec.json.decode((path / SWEEP).read_bytes(), type=_Version).format > FORMAT:
-            raise UsageError(f"{path} is from a newer autoresearch: upgrade to open it")
+        if msgspec.json.decode((path / SWEEP).read_bytes(), type=Versioned).format > FORMAT:
+            raise too_new(path)
 
 
 def stored_command(path: Path) -> list[str]:
@@ -145,12 +140,8 @@ def _job_in(folder: Path) -> Job | None:
 
 
 def keep_command(path: Path, command: list[str]) -> None:
-    _write(path / SWEEP, _Identity(FORMAT, command))
+    replace_file(path / SWEEP, as_json(_Identity(FORMAT, command)))
 
 
 def keep_job(path: Path, job: Job) -> None:
-    _write(path / job.name / JOB, job)
-
-
-def _write(path: Path, record: object) -> None:
-    replace_file(path, msgspec.json.format(msgspec.json.encode(record)))
+    replace_file(path / job.name / JOB, as_json(job))
