@@ -31,6 +31,7 @@ from autoresearch.search.loop import Author, Search
 from autoresearch.search.session import Plan, Result, State
 from autoresearch.store.folder import (
     MODEL_LOG,
+    PAGE,
     RunFolder,
     holds_run,
     open_run,
@@ -234,4 +235,4 @@ def _conclude(display: Display, result: Result, path: Path) -> None:
 
 def _closing_lines(result: Result, path: Path) -> list[tuple[str, str]]:
     used = [("models", wording.usage(result.usage))] if result.usage.requests else []
-    return [*used, ("report", str(path / "report.html"))]
+    return [*used, ("report", str(path / PAGE))]

@@ -11,16 +11,14 @@ from autoresearch.errors import UsageError
 from autoresearch.report import fast_p, table
 from autoresearch.report.account import Account
 from autoresearch.report.model import Table
-from autoresearch.report.page import PAGE, provisionally
+from autoresearch.report.page import provisionally
 from autoresearch.report.publish import publish
 from autoresearch.report.run_page import lead_of, run_page
 from autoresearch.report.sweep import Comparison, sweep_page
 from autoresearch.search.session import Publish, Result, State
 from autoresearch.store.files import replace_file
-from autoresearch.store.folder import RunFolder, holds_run, in_use
+from autoresearch.store.folder import CHART, PAGE, RESULTS, RunFolder, holds_run, in_use
 from autoresearch.store.sweep import holds_sweep, read_sweep
-
-_TABLE, _CHART = "results.tsv", "progress.png"
 
 
 def report(arguments: Arguments) -> int:
@@ -75,7 +73,9 @@ def report_sweep(path: Path) -> tuple[Comparison, list[Table]]:
     """Write a sweep's page and table. Any process may, at any time."""
     sweep = read_sweep(path)
     comparison, more = Comparison(sweep), fast_p.tables(list(map(sweep.folder, sweep.jobs)))
-    replace_file(path / _TABLE, table.tsv(comparison.table.columns, comparison.table.rows).encode())
+    replace_file(
+        path / RESULTS, table.tsv(comparison.table.columns, comparison.table.rows).encode()
+    )
     replace_file(path / PAGE, sweep_page(comparison, more, repeat.of_sweep(sweep)))
     return comparison, more
 
@@ -102,12 +102,12 @@ def write(account: Account, *, with_chart: bool) -> None:
     folder = account.folder
     timed = {t.number for shape in account.shapes for t in shape.trials if shape.speed(t)}
     rows = table.rows(folder.trials.records, folder.verdicts.records, timed)
-    folder.write(_TABLE, table.tsv(table.COLUMNS, rows).encode())
+    folder.write(RESULTS, table.tsv(table.COLUMNS, rows).encode())
     folder.write(PAGE, run_page(account, repeat.of_run(folder)))
     if with_chart:
         from autoresearch.report.chart import progress_chart  # Matplotlib is slow to import.
 
-        folder.write(_CHART, progress_chart(account))
+        folder.write(CHART, progress_chart(account))
 
 
 @contextlib.contextmanager

@@ -20,8 +20,7 @@ from autoresearch.cli.report import report_sweep, show_sweep
 from autoresearch.cli.sweep_axes import Axes
 from autoresearch.cli.sweep_job import Runner
 from autoresearch.errors import UsageError
-from autoresearch.report.page import PAGE
-from autoresearch.store.folder import holds_run, writable_folder
+from autoresearch.store.folder import LOCK, MULTIRUN, PAGE, RESULTS, holds_run, writable_folder
 from autoresearch.store.sweep import (
     JOB,
     Job,
@@ -33,7 +32,6 @@ from autoresearch.store.sweep import (
     refuse_newer,
 )
 
-_LOCK, _HYDRAS_OWN = ".lock", "multirun.yaml"
 _POLL_S = 1.0
 
 
@@ -72,18 +70,18 @@ def _held(folder: Path) -> Iterator[None]:
     if holds_sweep(folder):
         refuse_newer(folder)
     else:
-        for name in filter(lambda name: (folder / name).exists(), (PAGE, "results.tsv")):
+        for name in filter(lambda name: (folder / name).exists(), (PAGE, RESULTS)):
             raise UsageError(f"{folder} holds {name} but is no sweep: give another run=")
     with writable_folder(folder):
         try:
-            lock = filelock.FileLock(folder / _LOCK, blocking=False).acquire()
+            lock = filelock.FileLock(folder / LOCK, blocking=False).acquire()
         except filelock.Timeout:
             raise UsageError(f"{folder} is in use: wait, or give another run=") from None
         with lock:
             try:
                 yield
             finally:
-                for name in () if holds_sweep(folder) else (_LOCK, _HYDRAS_OWN):
+                for name in () if holds_sweep(folder) else (LOCK, MULTIRUN):
                     (folder / name).unlink(missing_ok=True)
 
 

@@ -15,10 +15,8 @@ from autoresearch.exporting import Say, Winner
 from autoresearch.kernel import Candidate
 from autoresearch.model.record import Fate
 from autoresearch.store.files import read_json
-from autoresearch.store.folder import RunFolder, holds_run, stored_proof
+from autoresearch.store.folder import SUMMARY, RunFolder, holds_run, stored_proof
 from autoresearch.task import Option, Sizes, Task
-
-_SUMMARY = "summary.json"
 
 
 @dataclass(frozen=True)
@@ -49,8 +47,8 @@ def runs_by_backend(path: Path, say: Say) -> dict[str, list[Path]]:
         raise UsageError(f"{path} holds no run, and no folders of runs")
     found: dict[str, list[Path]] = {}
     for run in runs:
-        if RunFolder(run).conditions and (run / _SUMMARY).is_file():
-            found.setdefault(read_json(run / _SUMMARY, _Summary).backend, []).append(run)
+        if RunFolder(run).conditions and (run / SUMMARY).is_file():
+            found.setdefault(read_json(run / SUMMARY, _Summary).backend, []).append(run)
         else:
             say(f"{run}: left out: it has no result yet")
     return found
@@ -58,14 +56,14 @@ def runs_by_backend(path: Path, say: Say) -> dict[str, list[Path]]:
 
 def winners(path: Path, say: Say) -> Iterator[Winner]:
     """From the sources that are stored by their hashes, and never from `best.py`."""
-    folder, summary = RunFolder(path), read_json(path / _SUMMARY, _Summary)
+    folder, summary = RunFolder(path), read_json(path / SUMMARY, _Summary)
     assert folder.conditions is not None
     device = folder.conditions.device
     trials = {(trial.workload, trial.number): trial for trial in folder.trials.records}
     found = {verdict.trial: verdict.findings for verdict in folder.verdicts.records}
     phases = proof.phases if (proof := stored_proof(path)) else []
     spoilers = {p.workload for phase in phases for p in phase.placements if p.fate is Fate.WRONG}
-    for entry in summary.workloads or [read_json(path / _SUMMARY, _Workload)]:
+    for entry in summary.workloads or [read_json(path / SUMMARY, _Workload)]:
         if entry.task not in (*config.choices("task"), NAME):
             say(f"{path}: left out: {entry.task} is not one of the shipped tasks")
             continue
@@ -89,6 +87,6 @@ def _workload(path: Path, entry: _Workload, backend: str) -> Task:
         usual = config.default_task(entry.task, backend)
     # Not through the configuration, in which a stranger's folder could name code to import.
     for key in settings.keys() - {*usual.sizes, *usual.options, "dtype"}:
-        raise UsageError(f"{path / _SUMMARY}: {entry.task} has no setting {key!r}")
+        raise UsageError(f"{path / SUMMARY}: {entry.task} has no setting {key!r}")
     as_text = {k: uninterpolated(v) if isinstance(v, str) else v for k, v in settings.items()}
     return config.typed("task", as_text, type(usual))

@@ -21,7 +21,7 @@ from autoresearch.search.population import Pedigree
 from autoresearch.search.session import State
 from autoresearch.store.conditions import Yardstick
 from autoresearch.store.files import read_json
-from autoresearch.store.folder import RunFolder
+from autoresearch.store.folder import SUMMARY, RunFolder
 from autoresearch.trial import Measurement, Status, Trial, Verdict
 
 _PROVISIONAL = {State.RUNNING: "the run is still going", State.STOPPED: "the run did not finish"}
@@ -77,7 +77,7 @@ class Summary(Entry):
 
     @classmethod
     def of(cls, path: Path) -> Self:
-        file = path / "summary.json"
+        file = path / SUMMARY
         return read_json(file, cls) if file.is_file() else cls(state=State.STOPPED)
 
     @classmethod

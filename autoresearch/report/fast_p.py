@@ -14,7 +14,7 @@ from autoresearch.errors import UsageError
 from autoresearch.kernelbench.problems import NAME
 from autoresearch.report.model import Table
 from autoresearch.store.files import read_json
-from autoresearch.store.folder import CONFIG
+from autoresearch.store.folder import CONFIG, SUMMARY
 from autoresearch.store.sweep import read_job
 from autoresearch.task import Sizes
 
@@ -131,7 +131,7 @@ def _read(folder: Path) -> _Problem | None:
     summary, definition = _Summary(), None
     with contextlib.suppress(OSError, UsageError):
         definition = opening.stored(folder)
-        summary = read_json(folder / "summary.json", _Summary)
+        summary = read_json(folder / SUMMARY, _Summary)
     return _Problem(folder.name, settings, summary, str(job.state) if job else "failed", definition)
 
 

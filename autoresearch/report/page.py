@@ -12,8 +12,6 @@ from autoresearch.report import wording
 from autoresearch.rewrite import Cost
 from autoresearch.text import printable
 
-PAGE = "report.html"
-
 
 def provisionally(verdict: str, reason: str | None) -> str:
     return f"{verdict}; provisional, since {reason}" if reason else verdict

@@ -7,7 +7,7 @@ from autoresearch.report import wording
 from autoresearch.report.summary import summarise
 from autoresearch.search.delivery import Delivery
 from autoresearch.search.session import Result, State
-from autoresearch.store.folder import RunFolder
+from autoresearch.store.folder import SUMMARY, RunFolder
 from autoresearch.text import printable
 
 
@@ -21,7 +21,7 @@ def publish(folder: RunFolder, result: Result) -> None:
         elif over and path.exists() and not any(s.champion for s in delivery.standings):
             path.replace(path.with_name(f"rejected_{path.name}"))
     summary = json.dumps(summarise(result), indent=2, ensure_ascii=False)
-    folder.write("summary.json", f"{summary}\n".encode())
+    folder.write(SUMMARY, f"{summary}\n".encode())
 
 
 def _header(delivery: Delivery, device: str) -> list[str]:

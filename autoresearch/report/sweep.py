@@ -11,6 +11,7 @@ from autoresearch.report import page, plots, wording
 from autoresearch.report.account import Summary
 from autoresearch.report.model import Table
 from autoresearch.rewrite import Cost
+from autoresearch.store.folder import PAGE
 from autoresearch.store.sweep import Job, State, Sweep
 from autoresearch.text import counted, one_line
 
@@ -189,7 +190,7 @@ def _outcome(sweep: Sweep, job: Job, summary: Summary, shared: Mapping[str, str]
         key: one_line(job.settings.get(key, "").removeprefix(folder), _LONGEST_VALUE)
         for key, folder in shared.items()
     }
-    return Outcome(job, summary, (sweep.folder(job) / page.PAGE).is_file(), settings)
+    return Outcome(job, summary, (sweep.folder(job) / PAGE).is_file(), settings)
 
 
 def _spelt(settings: Iterable[tuple[str, str]]) -> str:

@@ -34,7 +34,9 @@ from autoresearch.trial import Trial, Verdict
 
 FORMAT = 1
 CONFIG = "config.yaml"
-SWEEP = "multirun.yaml"
+SUMMARY, PAGE, RESULTS, CHART = "summary.json", "report.html", "results.tsv", "progress.png"
+LOCK = ".lock"
+MULTIRUN = "multirun.yaml"
 """Hydra writes this into a sweep's folder."""
 TRACE, MODEL_LOG = "model-trace.json", "model-errors.log"
 _IDENTITY = "run.json"
@@ -42,11 +44,10 @@ _CONDITIONS = "conditions.json"
 _INVENTORY = "inventory.json"
 _SURVEY = "survey.json"
 _PROOF = "proof.json"
-_LOCK = ".lock"
 _NOT_OURS_TO_REPLACE = (
-    *(CONFIG, "trials.jsonl", "verdicts.jsonl", "best.py", "summary.json"),
-    *("report.html", "progress.png", "results.tsv", "rewrites.jsonl", "requests"),
-    *(_CONDITIONS, _INVENTORY, _SURVEY, _PROOF, SWEEP, TASK_SOURCE, TASK_DEFINITION),
+    *(CONFIG, "trials.jsonl", "verdicts.jsonl", "best.py", SUMMARY),
+    *(PAGE, CHART, RESULTS, "rewrites.jsonl", "requests"),
+    *(_CONDITIONS, _INVENTORY, _SURVEY, _PROOF, MULTIRUN, TASK_SOURCE, TASK_DEFINITION),
 )
 
 
@@ -72,10 +73,10 @@ def holds_run(path: Path) -> bool:
 
 def in_use(path: Path) -> bool:
     """Whether a process holds the run. Unlike `open_run`, this writes nothing."""
-    if not os.path.isfile(path / _LOCK):
+    if not os.path.isfile(path / LOCK):
         return False
     try:
-        with (path / _LOCK).open("rb") as lock:
+        with (path / LOCK).open("rb") as lock:
             fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
     except OSError as error:
         return isinstance(error, BlockingIOError)
@@ -229,7 +230,7 @@ def writable_folder(path: Path) -> Iterator[None]:
 def open_run(path: Path) -> Iterator[RunFolder]:
     """Hold the folder against other processes."""
     with writable_folder(path):
-        lock = filelock.FileLock(path / _LOCK, blocking=False)
+        lock = filelock.FileLock(path / LOCK, blocking=False)
         try:
             lock.acquire()
         except filelock.Timeout:
@@ -239,5 +240,5 @@ def open_run(path: Path) -> Iterator[RunFolder]:
             yield RunFolder(path)
         finally:
             if not holds_run(path):
-                (path / _LOCK).unlink(missing_ok=True)
+                (path / LOCK).unlink(missing_ok=True)
             lock.release()
