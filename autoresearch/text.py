@@ -3,6 +3,7 @@
 import re
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+_LONGEST_ERROR = 300
 
 
 def printable(text: str) -> str:
@@ -22,3 +23,10 @@ def one_line(text: str, most: int) -> str:
 
 def counted(count: int, noun: str) -> str:
     return f"{count} {noun}{'s' * (count != 1)}"
+
+
+def in_one_line(error: BaseException) -> str:
+    """Its first line, and those that this leads up to."""
+    told = re.match(r"(.*:\s*\n\s*)*.*", str(error).strip())
+    assert told is not None
+    return f"{type(error).__name__}: {' '.join(told[0].split())[:_LONGEST_ERROR]}"

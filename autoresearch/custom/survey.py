@@ -22,7 +22,7 @@ from autoresearch.custom.source import (
 from autoresearch.custom.tasks import example
 from autoresearch.dtypes import DTYPES
 from autoresearch.errors import Rejection, UsageError
-from autoresearch.model.factory import in_one_line
+from autoresearch.text import in_one_line
 
 
 class Survey:

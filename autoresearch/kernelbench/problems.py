@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from autoresearch.errors import UsageError
-from autoresearch.model.factory import in_one_line
 from autoresearch.store.files import TASK_SOURCE
+from autoresearch.text import in_one_line
 
 NAME = "kernelbench"
 _DATA_SET = "ScalingIntelligence/KernelBench"

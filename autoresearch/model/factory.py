@@ -1,14 +1,12 @@
 """Calls the function in a user's own file that makes a model."""
 
 import importlib.util
-import re
 import sys
 import traceback
 from pathlib import Path
 
 from autoresearch.errors import UsageError, unknown
-
-_LONGEST = 300
+from autoresearch.text import in_one_line
 
 
 def call_factory(file: str, name: str) -> tuple[object, object]:
@@ -35,10 +33,3 @@ def call_factory(file: str, name: str) -> tuple[object, object]:
         where = f" at line {lines[-1]}" if lines else ""
         raise UsageError(f"{path}:{name} failed{where}: {in_one_line(error)}") from None
     return made if isinstance(made, tuple) and len(made) == 2 else (made, None)
-
-
-def in_one_line(error: BaseException) -> str:
-    """Its first line, and those that this leads up to."""
-    told = re.match(r"(.*:\s*\n\s*)*.*", str(error).strip())
-    assert told is not None
-    return f"{type(error).__name__}: {' '.join(told[0].split())[:_LONGEST]}"

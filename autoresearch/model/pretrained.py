@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 
 from autoresearch.errors import UsageError
-from autoresearch.model.factory import in_one_line
+from autoresearch.text import in_one_line
 
 KINDS = "give a hub name, a folder with a config.json, FILE.py:FUNCTION or FILE.gguf"
 VECTOR_NOISE = 0.05

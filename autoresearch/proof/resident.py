@@ -17,13 +17,13 @@ from autoresearch.judge.process.serve import is_out_of_memory
 from autoresearch.kernel import Kernel
 from autoresearch.keys import without_keys
 from autoresearch.model.adapter import REFERENCE, Adapter, Entrant
-from autoresearch.model.factory import in_one_line
 from autoresearch.model.inventory import Survey
 from autoresearch.model.kit import Kit, Piece
 from autoresearch.model.record import Error
 from autoresearch.model.scenario import Scenario
 from autoresearch.proof.accuracy import error_of
 from autoresearch.task import Array, Task
+from autoresearch.text import in_one_line
 from autoresearch.trial import Status
 
 Choice: TypeAlias = frozenset[tuple[str, Task]]

@@ -12,10 +12,10 @@ from torch._dynamo.exc import BackendCompilerFailed, TorchDynamoException
 
 from autoresearch.errors import UsageError
 from autoresearch.model.adapter import EAGER, REFERENCE, Entrant, Outputs
-from autoresearch.model.factory import in_one_line
 from autoresearch.model.inventory import Survey
 from autoresearch.model.kit import Kit
 from autoresearch.model.scenario import DECODE, FORWARD, PREFILL, Scenario
+from autoresearch.text import in_one_line
 
 from . import compiling, decoding, memory, profiling
 from .compiling import Way, inference

@@ -13,9 +13,9 @@ import torch
 from torch._dynamo.exc import TorchDynamoException
 from torch.utils import _pytree as pytree
 
-from autoresearch.model.factory import in_one_line
 from autoresearch.model.kit import Kit, Piece
 from autoresearch.model.scenario import PREFILL
+from autoresearch.text import in_one_line
 
 from .replay import Replayed
 from .rewriting import Rewriter

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 
 from autoresearch.errors import UsageError
-from autoresearch.model.factory import in_one_line
 from autoresearch.model.scenario import DECODE, FORWARD, PREFILL
+from autoresearch.text import in_one_line
 
 from . import decoding
 from .compiling import Way

@@ -9,9 +9,9 @@ from transformers.models.auto import modeling_auto
 from transformers.models.auto.configuration_auto import CONFIG_MAPPING
 
 from autoresearch.errors import UsageError
-from autoresearch.model.factory import in_one_line
 from autoresearch.model.pretrained import VECTOR_NOISE, bad_weights, needs_remote_code, not_fetched
 from autoresearch.model.scenario import Scenario
+from autoresearch.text import in_one_line
 
 _WEIGHTS = (".safetensors", ".bin")
 

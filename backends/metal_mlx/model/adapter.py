@@ -12,10 +12,10 @@ import numpy as np
 
 from autoresearch.errors import UsageError
 from autoresearch.model.adapter import EAGER, REFERENCE, Entrant, Outputs
-from autoresearch.model.factory import in_one_line
 from autoresearch.model.inventory import Survey
 from autoresearch.model.kit import Kit, Piece
 from autoresearch.model.scenario import Scenario
+from autoresearch.text import in_one_line
 from autoresearch.trial import Status
 
 from .. import failures

@@ -10,9 +10,9 @@ import mlx.nn as nn
 from mlx.utils import tree_map
 
 from autoresearch.errors import UsageError
-from autoresearch.model.factory import in_one_line
 from autoresearch.model.pretrained import VECTOR_NOISE, bad_weights, needs_remote_code, not_fetched
 from autoresearch.model.scenario import Scenario
+from autoresearch.text import in_one_line
 
 from .modules import Module, is_float
 
