@@ -7,16 +7,17 @@ from collections.abc import Sequence
 from types import TracebackType
 from typing import Self
 
+import rich.table
 from rich.console import Console
 from rich.live import Live
 from rich.progress_bar import ProgressBar
 from rich.spinner import Spinner
-from rich.table import Table
 from rich.text import Text
 
 from autoresearch.backend import Ceilings, Device
 from autoresearch.judge.baseline import Baseline
-from autoresearch.report import model, wording
+from autoresearch.report import wording
+from autoresearch.report.table import Table
 from autoresearch.rewrite import Cost, Rewrite
 from autoresearch.search.progress import Observer, Standing
 from autoresearch.task import Task
@@ -82,12 +83,12 @@ class Display(Observer):
     def field(self, label: str, text: str) -> None:
         self.say(_hanging(f"  {label:<10} {text}"))
 
-    def plan(self, heading: str, tables: Sequence[model.Table]) -> None:
+    def plan(self, heading: str, tables: Sequence[Table]) -> None:
         self.say(heading)
         self.tables(tables)
         self.say("")
 
-    def tables(self, tables: Sequence[model.Table]) -> None:
+    def tables(self, tables: Sequence[Table]) -> None:
         for table in tables:
             self.say(f"\n{table.title}", "bold")
             self.say("\n".join(table.lines))
@@ -140,7 +141,7 @@ class Display(Observer):
         if (trial.speedup or 0) > (leader.speedup or 0):
             self._leaders[trial.workload] = trial
         status = printable(self._status(standing))
-        panel = Table.grid()
+        panel = rich.table.Table.grid()
         for row in (self._spinner, ProgressBar(1, spent, 60), Text(status.replace("; ", "\n"))):
             panel.add_row(row)
         self._live.update(panel)

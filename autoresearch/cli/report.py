@@ -10,11 +10,11 @@ from autoresearch.cli.display import Display
 from autoresearch.errors import UsageError
 from autoresearch.report import fast_p, table
 from autoresearch.report.account import Account
-from autoresearch.report.model import Table
 from autoresearch.report.page import provisionally
 from autoresearch.report.publish import publish
 from autoresearch.report.run_page import lead_of, run_page
 from autoresearch.report.sweep import Comparison, sweep_page
+from autoresearch.report.table import Table
 from autoresearch.search.session import Publish, Result, State
 from autoresearch.store.files import replace_file
 from autoresearch.store.folder import CHART, PAGE, RESULTS, RunFolder, holds_run, in_use

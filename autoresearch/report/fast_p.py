@@ -12,7 +12,7 @@ from autoresearch.custom import opening
 from autoresearch.custom.definition import EAGER, Definition
 from autoresearch.errors import UsageError
 from autoresearch.kernelbench.problems import NAME
-from autoresearch.report.model import Table
+from autoresearch.report.table import Table
 from autoresearch.store.files import read_json
 from autoresearch.store.folder import CONFIG, SUMMARY
 from autoresearch.store.sweep import read_job

@@ -1,35 +1,21 @@
 """What a run says of its GGUF file: the plan, and the time of a step's products."""
 
-import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from autoresearch.model.demand import Subject
 from autoresearch.model.inventory import Inventory
 from autoresearch.report import wording
+from autoresearch.report.table import Table
 from autoresearch.search.progress import Standing
 from autoresearch.search.session import Result
 from autoresearch.text import counted
 
-_NAMES_SHOWN = 4
 SCOPE = (
     "Each total is the sum of the covered products alone, timed one at a time. It is not the "
     "model's time for a token, which also has attention, norms and all that is not covered."
 )
-
-
-@dataclass(frozen=True)
-class Table:
-    title: str
-    columns: tuple[str, ...]
-    rows: Sequence[tuple[str, ...]]
-
-    @property
-    def lines(self) -> list[str]:
-        rows = [[" ".join(cell.split()) for cell in row] for row in [self.columns, *self.rows]]
-        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        return ["  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
 
 
 @dataclass(frozen=True)
@@ -81,12 +67,17 @@ def plan(inventory: Inventory) -> list[Table]:
             _share(operation.bytes, inventory),
             str(operation.calls),
             " ".join(f"{key}={value}" for key, value in operation.settings.items()),
-            patterns(stored.label for stored in operation.weights),
+            wording.patterns(stored.label for stored in operation.weights),
         )
         for operation in inventory.operations
     ]
     omitted: list[tuple[str, ...]] = [
-        (_share(each.bytes, inventory), str(len(each.names)), each.reason, patterns(each.names))
+        (
+            _share(each.bytes, inventory),
+            str(len(each.names)),
+            each.reason,
+            wording.patterns(each.names),
+        )
         for each in inventory.omissions
     ]
     title = f"Covered, at tokens={','.join(map(str, inventory.tokens))}: {coverage(inventory)}"
@@ -161,15 +152,4 @@ def _total(tokens: int, result: Result, subject: Subject) -> Total:
 
 
 def _share(part: int, inventory: Inventory) -> str:
-    return percent(part / max(inventory.bytes, 1))
-
-
-def percent(share: float) -> str:
-    return "<0.1%" if 0 < share < 0.0005 else f"{share:.1%}"
-
-
-def patterns(names: Iterable[str]) -> str:
-    """With the layers' numbers left out."""
-    found = list(dict.fromkeys(re.sub(r"\.\d+(?=\.|$)", ".*", name) for name in names))
-    more = f" and {len(found) - _NAMES_SHOWN} more" * (len(found) > _NAMES_SHOWN)
-    return ", ".join(found[:_NAMES_SHOWN]) + more
+    return wording.percent(part / max(inventory.bytes, 1))

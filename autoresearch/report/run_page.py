@@ -10,8 +10,8 @@ from autoresearch.report import model, page, plots, whole_model, wording
 from autoresearch.report.account import Account, Shape
 from autoresearch.report.failures import causes
 from autoresearch.report.lineage import lineages
-from autoresearch.report.model import Table
 from autoresearch.report.progress import Progress
+from autoresearch.report.table import Table
 from autoresearch.rewrite import Usage
 from autoresearch.store.folder import stored_inventory, stored_proof, stored_survey
 from autoresearch.text import counted

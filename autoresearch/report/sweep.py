@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from autoresearch.report import page, plots, wording
 from autoresearch.report.account import Summary
-from autoresearch.report.model import Table
+from autoresearch.report.table import Table
 from autoresearch.rewrite import Cost
 from autoresearch.store.folder import PAGE
 from autoresearch.store.sweep import Job, State, Sweep

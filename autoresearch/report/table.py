@@ -1,8 +1,9 @@
-"""`results.tsv`, which a spreadsheet must read as text and numbers alone."""
+"""Tables of text, and `results.tsv`, which a spreadsheet must read as text and numbers alone."""
 
 import functools
 import re
 from collections.abc import Container, Sequence
+from dataclasses import dataclass
 
 from autoresearch.report import wording
 from autoresearch.text import printable
@@ -15,6 +16,19 @@ COLUMNS = (
 # Where a formula or a quoted field could begin. Some spreadsheets also split at `,` and `;`, and
 # some take the signs' full-width forms.
 _FORMULA = re.compile(r'^(?=[=+\-@"\uff1d\uff0b\uff0d\uff20])|(?<=[,;])(?=[ "]*=)')
+
+
+@dataclass(frozen=True)
+class Table:
+    title: str
+    columns: tuple[str, ...]
+    rows: Sequence[tuple[str, ...]]
+
+    @property
+    def lines(self) -> list[str]:
+        rows = [[" ".join(cell.split()) for cell in row] for row in [self.columns, *self.rows]]
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        return ["  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
 
 
 def rows(

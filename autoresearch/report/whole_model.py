@@ -7,8 +7,8 @@ from typing import Any
 from autoresearch.model.inventory import Phase, Survey
 from autoresearch.model.record import Fate, PhaseProof, Placement, Proof
 from autoresearch.model.scenario import DECODE, Scenario
-from autoresearch.report.model import Table, patterns, percent
-from autoresearch.report.wording import duration, interval
+from autoresearch.report.table import Table
+from autoresearch.report.wording import duration, interval, patterns, percent
 from autoresearch.search.session import Result
 from autoresearch.text import counted
 

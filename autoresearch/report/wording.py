@@ -1,8 +1,9 @@
 """The sentences in which findings are told, alike in the terminal, the report and `best.py`."""
 
 import collections
+import re
 import statistics
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from autoresearch.backend import Ceilings
 from autoresearch.judge.baseline import Baseline, LibraryTime
@@ -14,6 +15,7 @@ from autoresearch.task import Task
 from autoresearch.text import counted
 from autoresearch.trial import Findings, Measurement, Params, Resources, Speedup, Trial
 
+_NAMES_SHOWN = 4
 _OVERLAP = (
     "each timed call started under the end of the one before. Alone, or after a kernel that does "
     "not allow that, expect up to about 1 µs more"
@@ -33,6 +35,17 @@ def period(seconds: float) -> str:
 
 def interval(gain: Speedup) -> str:
     return f"{gain.ratio:.3f}× ({gain.low:.3f} to {gain.high:.3f})"
+
+
+def percent(share: float) -> str:
+    return "<0.1%" if 0 < share < 0.0005 else f"{share:.1%}"
+
+
+def patterns(names: Iterable[str]) -> str:
+    """With the layers' numbers left out."""
+    found = list(dict.fromkeys(re.sub(r"\.\d+(?=\.|$)", ".*", name) for name in names))
+    more = f" and {len(found) - _NAMES_SHOWN} more" * (len(found) > _NAMES_SHOWN)
+    return ", ".join(found[:_NAMES_SHOWN]) + more
 
 
 def settings(params: Params) -> str:
