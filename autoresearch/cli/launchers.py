@@ -22,7 +22,6 @@ from autoresearch.cli.sweep_job import Runner, is_settled
 from autoresearch.errors import UsageError
 from autoresearch.store.sweep import Job, State, keep_command, keep_job, read_job
 
-_ENDED = (State.DONE, State.FAILED)
 _KILLED = "its process was killed or crashed: if memory ran out, give the job more"
 
 
@@ -105,7 +104,7 @@ class Supervisor(Launcher):
 
     def _find_the_killer(self, due: dict[str, Sequence[str]], index: int) -> None:
         """joblib ends all its workers when one dies, so those that were running go again alone."""
-        left = [job for job in self.jobs if job.name in due and job.state not in _ENDED]
+        left = [job for job in self.jobs if job.name in due and not job.state.has_ended]
         suspects = [job.name for job in left if job.state is not State.PENDING]
         if len(due) == 1:
             self._fail_unless_ended(next(iter(due)), _KILLED)
@@ -116,7 +115,7 @@ class Supervisor(Launcher):
         self._run({job.name: due[job.name] for job in left if job.name not in suspects}, index)
 
     def _fail_unless_ended(self, name: str, cause: str) -> None:
-        if (job := self._job(name)) and job.state not in _ENDED:
+        if (job := self._job(name)) and not job.state.has_ended:
             message = cause.strip().partition("\n")[0]
             keep_job(self._folder, dataclasses.replace(job, state=State.FAILED, message=message))
 

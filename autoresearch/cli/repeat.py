@@ -17,8 +17,7 @@ from autoresearch.store.files import TASK_SOURCE
 from autoresearch.store.folder import RunFolder, stored_inventory
 from autoresearch.store.sweep import Sweep
 
-_CHOSEN = ("task", "backend")
-_GROUPS = (*_CHOSEN, *resume.CHANGEABLE, "judge", "model")
+_GROUPS = (*resume.CHOSEN, *resume.CHANGEABLE, "judge", "model")
 _OF_A_FILE = ("task.dtype=", "task.strict=")
 _PLAIN = re.compile(r"[A-Za-z][\w./:+-]*", re.ASCII)
 _KEY = re.compile(r"[^\W\d_]\w*")
@@ -91,8 +90,8 @@ def _settings(stored: Mapping[str, Any]) -> Iterator[str]:
             yield f"seed={_value(values)}"
         if not isinstance(values, dict) or group not in _GROUPS:
             continue
-        name = values["name"] if group in _CHOSEN else "default"
-        if group in _CHOSEN:
+        name = values["name"] if group in resume.CHOSEN else "default"
+        if group in resume.CHOSEN:
             yield f"{group}={_value(name)}"
         keys = filter(_KEY.fullmatch, map(str, values))
         defaults = _defaults(group, name) or dict.fromkeys(keys)

@@ -17,12 +17,12 @@ from autoresearch.store.files import TASK_SOURCE
 from autoresearch.store.folder import CONFIG, holds_run
 
 CHANGEABLE = ("budget", "llm", "search")
-_CHOSEN = ("task", "backend")
+CHOSEN = ("task", "backend")
 
 
 def _chosen(values: dict[str, Any]) -> tuple[str, ...]:
     """A whole model has no task of its own."""
-    return _CHOSEN[1:] if "model" in values else _CHOSEN
+    return CHOSEN[1:] if "model" in values else CHOSEN
 
 
 def to_store(values: dict[str, Any], settings: config.Settings) -> str:
@@ -80,9 +80,9 @@ def of_replay(original: Path, arguments: Arguments) -> list[str]:
     if "model" in stored:
         raise UsageError(f"replay={original} is a run of a whole model, which cannot be replayed")
     for override in arguments.overrides:
-        if (group := key_of(override)) in _CHOSEN:
+        if (group := key_of(override)) in CHOSEN:
             _require_same_choice(original, stored, group, override.partition("=")[2])
-    chosen = [f"{group}={stored[group]['name']}" for group in _CHOSEN if not arguments.has(group)]
+    chosen = [f"{group}={stored[group]['name']}" for group in CHOSEN if not arguments.has(group)]
     keys = {f"task.{key}": value for key, value in stored["task"].items() if key != "name"}
     if "task.path" in keys:
         keys["task.path"] = str(original / TASK_SOURCE)
@@ -143,7 +143,7 @@ def resumed(folder: Path, composed: dict[str, Any], overrides: list[str]) -> dic
     unchanged, before = dict(values), config.build(values)
     for override in overrides:
         group, key, *_ = f"{key_of(override).lstrip('~')}.".split(".")
-        if group not in composed or (group in (*_CHOSEN, "model") and not key):
+        if group not in composed or (group in (*CHOSEN, "model") and not key):
             continue
         values[group] = _changed(values[group], key, composed[group]) if key else composed[group]
         if group in CHANGEABLE:

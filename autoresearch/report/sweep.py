@@ -18,7 +18,6 @@ from autoresearch.text import counted, one_line
 _SEED, _DEVICE = "seed", "device"
 _COLUMNS = ("jobs", "speedup", "lowest", "highest", "trials", "baseline", "outcome")
 _LONGEST_VALUE = 200
-_OVER = (State.DONE, State.FAILED)
 
 
 @dataclass(frozen=True)
@@ -133,7 +132,7 @@ class Comparison:
     @property
     def provisional(self) -> str | None:
         """Why, if it is."""
-        left = sum(job.state not in _OVER for job in self.sweep.jobs)
+        left = sum(not job.state.has_ended for job in self.sweep.jobs)
         return f"the sweep has {counted(left, 'job')} to finish" if left else None
 
 

@@ -8,13 +8,12 @@ from autoresearch.model.inventory import Phase, Survey
 from autoresearch.model.record import Fate, PhaseProof, Placement, Proof
 from autoresearch.model.scenario import DECODE, Scenario
 from autoresearch.report.table import Table
-from autoresearch.report.wording import duration, interval, patterns, percent
+from autoresearch.report.wording import VERDICTS, duration, interval, patterns, percent
 from autoresearch.search.session import Result
 from autoresearch.text import counted
 
 ESTIMATED = "Without the device, times are estimated from bytes and FLOPs, not measured."
 _REST_SHOWN = 8
-_VERDICTS = {"faster": "faster", "tie": "tie, no gain", "slower": "slower, no gain"}
 _UNPROVED = "the model has not been proved with these kernels: `model run=DIR` does that"
 
 
@@ -156,7 +155,7 @@ def _phase_verdict(phase: PhaseProof) -> str:
     if not phase.rivals:
         return f"right with {counted(len(phase.kept), 'kernel')}, and untimed"
     best, bare = phase.rivals[0], ", with no kernel of ours" * (not phase.kept)
-    return f"{_VERDICTS[phase.verdict]}: {interval(best.speedup)} the speed of {best.name}{bare}"
+    return f"{VERDICTS[phase.verdict]}: {interval(best.speedup)} the speed of {best.name}{bare}"
 
 
 def _account(placement: Placement) -> str:

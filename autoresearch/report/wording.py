@@ -15,6 +15,7 @@ from autoresearch.task import Task
 from autoresearch.text import counted
 from autoresearch.trial import Findings, Measurement, Params, Resources, Speedup, Trial
 
+VERDICTS = {"faster": "faster", "tie": "tie, no gain", "slower": "slower, no gain"}
 _NAMES_SHOWN = 4
 _OVERLAP = (
     "each timed call started under the end of the one before. Alone, or after a kernel that does "
@@ -76,9 +77,8 @@ def verdict(measured: Measurement | None) -> str:
     if measured is None:
         return "untimed: correct as far as can be checked without the device, and no speed is known"
     speedup = measured.speedup
-    lead = {"faster": "faster", "tie": "tie, no gain", "slower": "slower, no gain"}[speedup.verdict]
     return (
-        f"{lead}: {speedup.ratio:.3f}× the speed of {measured.baseline} "
+        f"{VERDICTS[speedup.verdict]}: {speedup.ratio:.3f}× the speed of {measured.baseline} "
         f"(99% interval {speedup.low:.3f} to {speedup.high:.3f}, {measured.samples} pairs)"
     )
 

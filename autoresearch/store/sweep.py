@@ -29,6 +29,10 @@ class State(enum.StrEnum):
     DONE = "done"
     FAILED = "failed"
 
+    @property
+    def has_ended(self) -> bool:
+        return self in (State.DONE, State.FAILED)
+
 
 @dataclass(frozen=True)
 class Process:
