@@ -10,6 +10,7 @@ from autoresearch.backend import Device
 from autoresearch.errors import UsageError
 from autoresearch.proof.resident import Stock
 from autoresearch.store.folder import RunFolder, holds_run, stored_proof, stored_survey
+from autoresearch.store.library import changed_versions
 
 
 def apply(model: Any, path: Path) -> Any:
@@ -52,10 +53,5 @@ def _differences(proved: Device, here: Device, versions: Mapping[str, str]) -> I
             f"was proved on {proved.name}, and this is {here.name}: its kernels may be slower "
             "here, or not be used. Search again on this device"
         )
-    changed = [
-        f"{name} {was} (now {versions[name]})"
-        for name, was in proved.versions.items()
-        if versions.get(name, was) != was
-    ]
-    if changed:
+    if changed := changed_versions(proved.versions, versions):
         yield f"was proved with {', '.join(changed)}: `model run=` proves it again"

@@ -30,6 +30,13 @@ def versions_of(device: Device) -> dict[str, str]:
     return {"autoresearch": __version__} | device.versions
 
 
+def changed_versions(then: Mapping[str, str], now: Mapping[str, str]) -> list[str]:
+    """A library that only one side knows of, such as an optional baseline's, is no change."""
+    return [
+        f"{name} {was} (now {now[name]})" for name, was in then.items() if now.get(name, was) != was
+    ]
+
+
 @dataclass(frozen=True, kw_only=True)
 class Entry:
     backend: str
@@ -72,12 +79,7 @@ class Entry:
         return next(peers, self.measurement.speedup).verdict == "faster"
 
     def changes(self, versions: Mapping[str, str]) -> list[str]:
-        """A library that only one side knows of, such as an optional baseline's, is no change."""
-        return [
-            f"{name} {was} (now {versions[name]})"
-            for name, was in self.versions.items()
-            if versions.get(name, was) != was
-        ]
+        return changed_versions(self.versions, versions)
 
     def outruns(self, other: Self) -> bool:
         """By the figures of two runs. A ratio to one baseline does not move with the load."""
