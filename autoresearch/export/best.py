@@ -84,6 +84,16 @@ def file_text(exported: Kernel, backend: Backend, header: list[str]) -> str:
     return f"{comments}\n{source}"
 
 
+def size_places(workload: Task) -> dict[str, tuple[int, int]]:
+    """Where to read each size: which array, and which of its axes."""
+    places = {
+        axis: (position, place)
+        for position, operand in enumerate(workload.array_inputs)
+        for place, axis in enumerate(operand.axes)
+    }
+    return {name: places[name] for name in workload.size_names}
+
+
 def _dispatch(
     winners: Sequence[Winner], mark: str, prefixes: dict[str, str], backend: Backend, device: Device
 ) -> str:
@@ -101,7 +111,7 @@ def _dispatch(
         workload=workload,
         arrays=workload.array_inputs,
         alias=backend.framework_alias,
-        places=_places(workload),
+        places=size_places(workload),
         framework_keywords=framework.option_keywords(workload),
         traits=device.traits,
     )
@@ -129,16 +139,6 @@ def _helpers_names(backend: Backend) -> list[Globals]:
         names, imported = globals_of(source), globals_of(line).borrowed
         found.append(Globals(names.own - imported.keys(), names.borrowed | imported))
     return found
-
-
-def _places(workload: Task) -> dict[str, str]:
-    """Where to read each size, in the list of the inputs' shapes."""
-    places = {
-        axis: f"shapes[{position}][{place}]"
-        for position, operand in enumerate(workload.array_inputs)
-        for place, axis in enumerate(operand.axes)
-    }
-    return {name: places[name] for name in workload.size_names}
 
 
 def _without_docstring(source: str) -> str:

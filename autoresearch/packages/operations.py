@@ -44,13 +44,7 @@ class Function:
 
     @property
     def places(self) -> dict[str, tuple[int, int]]:
-        """Where to read each size: which array, and which of its axes."""
-        found = {
-            axis: (position, place)
-            for position, operand in enumerate(self.workload.array_inputs)
-            for place, axis in enumerate(operand.axes)
-        }
-        return {name: found[name] for name in self.workload.size_names}
+        return best.size_places(self.workload)
 
 
 def functions(winners: Sequence[Winner], backend: Backend, say: Say) -> list[Function]:
