@@ -3,13 +3,17 @@
 import importlib.util
 import sys
 import traceback
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any, TypeAlias
 
 from autoresearch.errors import UsageError, unknown
 from autoresearch.text import in_one_line
 
+Arguments: TypeAlias = tuple[tuple[Any, ...], dict[str, Any]]
 
-def call_factory(file: str, name: str) -> tuple[object, object]:
+
+def call_factory(file: str, name: str) -> tuple[object, Arguments | None]:
     """The module that it gives, and its example inputs or None."""
     path = Path(file)
     spec = importlib.util.spec_from_file_location(f"autoresearch_factory_{path.stem}", path)
@@ -32,4 +36,9 @@ def call_factory(file: str, name: str) -> tuple[object, object]:
         lines = [f.lineno for f in traceback.extract_tb(error.__traceback__) if f.filename == file]
         where = f" at line {lines[-1]}" if lines else ""
         raise UsageError(f"{path}:{name} failed{where}: {in_one_line(error)}") from None
-    return made if isinstance(made, tuple) and len(made) == 2 else (made, None)
+    module, inputs = made if isinstance(made, tuple) and len(made) == 2 else (made, None)
+    if inputs is None:
+        return module, None
+    if isinstance(inputs, Mapping):
+        return module, ((), dict(inputs))
+    return module, (tuple(inputs) if isinstance(inputs, tuple | list) else (inputs,), {})

@@ -2,15 +2,16 @@
 
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any
 
 import torch
 from torch.utils import _pytree as pytree
 
+from autoresearch.model.factory import Arguments
+
 from .compiling import Way
 from .replay import Replayed
 
-Arguments: TypeAlias = tuple[tuple[Any, ...], dict[str, Any]]
 _MOST_GRAPHS = 8
 
 

@@ -9,10 +9,10 @@ import torch
 from torch.utils import _pytree as pytree
 
 from autoresearch.errors import UsageError, unknown
+from autoresearch.model.factory import Arguments
 from autoresearch.model.scenario import Input, Scenario
 
 from . import factory, memory
-from .forward import Arguments
 
 _SEED = 0
 

@@ -9,13 +9,14 @@ from typing import Any
 import torch
 
 from autoresearch.errors import UsageError
+from autoresearch.model.factory import Arguments
 from autoresearch.model.scenario import DECODE, FORWARD, PREFILL
 from autoresearch.text import in_one_line
 
 from . import decoding
 from .compiling import Way
 from .decoding import Context, Decoder, Prefill
-from .forward import Arguments, Forward, tensors
+from .forward import Forward, tensors
 from .loading import Source
 
 _MOST_ROWS = 64

@@ -2,20 +2,19 @@
 
 import dataclasses
 import inspect
-from collections.abc import Mapping
 
 import mlx.core as mx
 import mlx.nn as nn
 from mlx.utils import tree_map
 
 from autoresearch.errors import UsageError, unknown
-from autoresearch.model.factory import call_factory
+from autoresearch.model.factory import Arguments, call_factory
 from autoresearch.model.scenario import DECODE, FORWARD, PREFILL, Input, Scenario
 
 from . import pretrained
 from .layers import FEW_ROWS
 from .modules import Module, dtype_name, dtype_of, is_float, weight_bytes
-from .steps import UNTIMED_TOKENS, Arguments, Decode, Forward, Prefill, Steps
+from .steps import UNTIMED_TOKENS, Decode, Forward, Prefill, Steps
 
 _SEED = 0
 _EMULATED_BYTES = 1 << 28
@@ -83,15 +82,11 @@ def decodes(model: Module) -> bool:
 
 
 def _made(file: str, name: str) -> tuple[Module, Arguments | None]:
-    module, inputs = call_factory(file, name)
+    module, arguments = call_factory(file, name)
     if not (isinstance(module, nn.Module) and callable(module)):
         kind = f"{type(module).__module__}.{type(module).__name__}"
         raise UsageError(f"{name} in {file} gave a {kind}, not an mlx.nn.Module: {_RETURNS}")
-    if inputs is None:
-        return module, None
-    if isinstance(inputs, Mapping):
-        return module, ((), dict(inputs))
-    return module, (tuple(inputs) if isinstance(inputs, tuple | list) else (inputs,), {})
+    return module, arguments
 
 
 def _fitted(scenario: Scenario, model: Module) -> Scenario:

@@ -8,13 +8,13 @@ from typing import Any, Protocol, TypeAlias
 
 import mlx.core as mx
 
+from autoresearch.model.factory import Arguments
 from autoresearch.model.scenario import Scenario
 
 from .choice import Run
 from .layers import FEW_ROWS
 from .modules import Module, arrays_in, is_float
 
-Arguments: TypeAlias = tuple[tuple[Any, ...], dict[str, Any]]
 Step: TypeAlias = Callable[[], list[mx.array]]
 """Builds one step's graph, and gives what must be evaluated."""
 Clock: TypeAlias = Callable[[], float]
