@@ -16,7 +16,8 @@ class NumpyArrays:
     def raw(self, size: int) -> Array:
         return np.empty(size, np.uint8)
 
-    def typed(self, raw: Array, shape: tuple[int, ...], dtype: str) -> Array:
+    @staticmethod
+    def typed(raw: Array, shape: tuple[int, ...], dtype: str) -> Array:
         if dtype == "bfloat16":
             import ml_dtypes  # Only now: it takes longer to load than the rest of a worker.
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import subprocess
 import sys
 from unittest.mock import Mock
 
@@ -22,6 +23,7 @@ from autoresearch.tasks.softmax import Softmax
 from autoresearch.trial import Status
 
 from .simulated_mac import EVAL_S, M1, Clock
+from .support import environment
 
 mx = pytest.importorskip("mlx.core")
 
@@ -375,3 +377,14 @@ def test_the_self_test_notices_a_launch_that_does_nothing(gpu):
     silent = Mock(return_value=Mock(return_value=[mx.zeros((1,), mx.uint32)]))
     with pytest.raises(RuntimeError, match="did not run"):
         device.self_test(dataclasses.replace(gpu, metal_kernel=silent))
+
+
+def test_a_users_own_process_keeps_numpys_warnings():
+    """`load` and `apply` import these there."""
+    script = (
+        "import numpy as np; before = np.geterr(); "
+        "from autoresearch.backends.metal_mlx import device; "
+        "import autoresearch.backends.metal_mlx.model.models; "
+        "assert np.geterr() == before"
+    )
+    subprocess.run([sys.executable, "-c", script], env=environment(), check=True)

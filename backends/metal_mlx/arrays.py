@@ -10,8 +10,6 @@ from autoresearch.judge.guards import POISON
 from autoresearch.numpy_arrays import NumpyArrays
 from autoresearch.task import Array
 
-_NUMPY = NumpyArrays()
-
 
 class UnifiedArrays(NumpyArrays):
     """Allocates through MLX, so that new values reach the GPU with no upload."""
@@ -44,7 +42,7 @@ def to_numpy(array: mx.array) -> Array:
     mx.eval(array)
     if not _buffer(array).c_contiguous:
         array = mx.contiguous(array)
-    return _NUMPY.typed(bytes_of(array), tuple(array.shape), name_of(array.dtype))
+    return NumpyArrays.typed(bytes_of(array), tuple(array.shape), name_of(array.dtype))
 
 
 def to_mlx(inputs: Inputs) -> list[Any]:
