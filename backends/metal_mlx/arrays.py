@@ -19,7 +19,7 @@ class UnifiedArrays(NumpyArrays):
         return bytes_of(mx.zeros((size // 8 * 2 + 2,), mx.uint32))[:size]
 
 
-def name_of(dtype: mx.Dtype) -> str:
+def dtype_name(dtype: mx.Dtype) -> str:
     return str(dtype).rpartition(".")[2]
 
 
@@ -42,7 +42,7 @@ def to_numpy(array: mx.array) -> Array:
     mx.eval(array)
     if not _buffer(array).c_contiguous:
         array = mx.contiguous(array)
-    return NumpyArrays.typed(bytes_of(array), tuple(array.shape), name_of(array.dtype))
+    return NumpyArrays.typed(bytes_of(array), tuple(array.shape), dtype_name(array.dtype))
 
 
 def to_mlx(inputs: Inputs) -> list[Any]:

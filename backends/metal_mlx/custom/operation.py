@@ -13,7 +13,7 @@ from autoresearch.errors import UsageError
 from autoresearch.operations import Blank, Jitter, Trace
 from autoresearch.task import Array
 
-from ..arrays import dtype_named, name_of
+from ..arrays import dtype_name, dtype_named
 from .calls import intercepted
 from .graph import Graph, graph_of
 from .steps import Player, Recorder, Step, arrays_in, kind_of, widened
@@ -48,7 +48,7 @@ class MlxOperation:
         outputs, result = graph.outputs[len(graph.inputs) :], results[0]
         plain = type(result) is tuple or isinstance(result, mx.array)
         return Trace(
-            [Blank(each.shape, name_of(each.dtype)) for each in outputs],
+            [Blank(each.shape, dtype_name(each.dtype)) for each in outputs],
             [each.flops for each in graph.primitives if each.flops],
             "none" if plain else "dict" if isinstance(result, dict) else "sequence",
             chooses=any(each.is_choice for each in graph.primitives),

@@ -11,7 +11,7 @@ from mlx.utils import tree_flatten
 from autoresearch.backend import Run
 from autoresearch.operations import Blank, Example, Reading, UserFile
 
-from ..arrays import name_of
+from ..arrays import dtype_name
 from .calls import intercepted
 from .graph import is_float
 from .operation import MlxOperation
@@ -68,4 +68,4 @@ def _example(array: mx.array, attribute: str | None = None) -> Example:
             sample = array.reshape(-1)[:: array.size // _SAMPLE_ELEMENTS | 1]
         sample = sample.astype(mx.float64, stream=mx.cpu)
     mx.eval(sample)
-    return Example(Blank(tuple(array.shape), name_of(array.dtype)), np.array(sample), attribute)
+    return Example(Blank(tuple(array.shape), dtype_name(array.dtype)), np.array(sample), attribute)

@@ -15,7 +15,7 @@ from autoresearch.dtypes import DTYPES, DType
 from autoresearch.errors import UsageError
 from autoresearch.operations import TIE, Jitter, result_error, summing_error
 
-from ..arrays import name_of
+from ..arrays import dtype_name
 from .calls import DTYPE
 from .fused import IN_FLOAT64
 from .graph import Primitive, graph_of, is_float
@@ -151,7 +151,7 @@ def arrays_in(tree: object) -> list[mx.array]:
 
 def kind_of(dtype: mx.Dtype) -> DType | None:
     """A kernel need not compute in float64 where the operation does."""
-    return DTYPES.get(name_of(dtype), DTYPES["float32"]) if is_float(dtype) else None
+    return DTYPES.get(dtype_name(dtype), DTYPES["float32"]) if is_float(dtype) else None
 
 
 def widened(array: Any) -> mx.array:

@@ -15,9 +15,10 @@ import mlx.core as mx
 
 from autoresearch.dtypes import DTYPES
 
+from ..arrays import dtype_name
 from .choice import Choice, Run, remembered, workload_of
 from .marks import marked, note_of
-from .modules import Module, dtype_name
+from .modules import Module
 from .overlay import Overlay
 
 _NAME = "scaled_dot_product_attention"

@@ -16,9 +16,10 @@ import mlx.core as mx
 
 from autoresearch.task import Option
 
+from ..arrays import dtype_name
 from .choice import Choice, Run, remembered, workload_of
 from .marks import Marked, Product, marked
-from .modules import Module, Path, child, descendants, dtype_name
+from .modules import Module, Path, child, descendants
 from .recognition import Found, Linear, Mlp, Norm
 
 FEW_ROWS = 8

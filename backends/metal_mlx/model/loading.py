@@ -11,9 +11,10 @@ from autoresearch.errors import UsageError, unknown
 from autoresearch.model.factory import Arguments, call_factory
 from autoresearch.model.scenario import DECODE, FORWARD, PREFILL, Input, Scenario
 
+from ..arrays import dtype_name
 from . import pretrained
 from .layers import FEW_ROWS
-from .modules import Module, dtype_name, dtype_of, is_float, weight_bytes
+from .modules import Module, dtype_of, is_float, weight_bytes
 from .steps import UNTIMED_TOKENS, Decode, Forward, Prefill, Steps
 
 _SEED = 0

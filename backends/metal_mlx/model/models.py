@@ -14,11 +14,12 @@ from autoresearch.errors import UsageError
 from autoresearch.model.kit import Kit
 from autoresearch.model.scenario import Scenario
 
+from ..arrays import dtype_name
 from ..gpu import Gpu
 from .adapter import MlxAdapter
 from .launcher import Launcher
 from .loading import decodes
-from .modules import Module, dtype_name, dtype_of
+from .modules import Module, dtype_of
 from .overlay import Overlay
 from .patch import Twin, with_kit
 from .recognition import recognise

@@ -79,10 +79,6 @@ def dtype_of(model: Module) -> mx.Dtype:
     return counts.most_common(1)[0][0] if counts else mx.float32
 
 
-def dtype_name(dtype: mx.Dtype) -> str:
-    return str(dtype).rpartition(".")[2]
-
-
 def is_float(value: object) -> bool:
     return isinstance(value, mx.array) and mx.issubdtype(value.dtype, mx.floating)
 

@@ -16,8 +16,9 @@ from mlx.utils import tree_flatten, tree_unflatten
 
 from autoresearch.dtypes import DTYPES
 
+from ..arrays import dtype_name
 from .expression import Expression, expression_of
-from .modules import Module, Path, child, copy_of, descendants, dtype_name, named
+from .modules import Module, Path, child, copy_of, descendants, named
 from .witness import operations_behind
 
 _METHODS = ("__call__", "as_linear")
