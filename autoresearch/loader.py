@@ -70,6 +70,11 @@ class Loaded:
         return bool(self._module.supports(case, dict(params)))
 
 
+def baseline_run(baseline: Kernel, workload: Task) -> Run:
+    """Its `run`, loaded afresh, with the real framework and the workload's options."""
+    return Loaded(baseline, {}).bind(Candidate(baseline, {}), workload)
+
+
 def with_mutable_inputs(run: Run, workload: Task) -> Run:
     """`run`, returning all of `Task.results`. In a lazy framework, only that makes its writes."""
     places = [workload.inputs.index(each) for each in workload.results if each.mutable]

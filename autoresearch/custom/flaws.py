@@ -5,13 +5,13 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from autoresearch.backend import Arrays, Backend, Run
-from autoresearch.custom.definition import Flaw
+from autoresearch.custom.definition import EAGER, Flaw
 from autoresearch.custom.tasks import CustomTask
 from autoresearch.dtypes import DTYPES
 from autoresearch.judge.comparator import Errors, Target
 from autoresearch.judge.values import DISTRIBUTIONS, NORMAL, SecretValues
-from autoresearch.kernel import Candidate, Kernel
-from autoresearch.loader import Loaded, with_mutable_inputs
+from autoresearch.kernel import Kernel
+from autoresearch.loader import baseline_run, with_mutable_inputs
 from autoresearch.task import Array, Operand
 
 _MOST_UNDEFINED = 0.5
@@ -163,8 +163,7 @@ class Trial:
 
     def _eager(self) -> Run:
         """Loaded anew, since the file itself may draw random values."""
-        kernel = Kernel.parse("eager", self.workload.own_baselines[0])
-        return Loaded(kernel, {}).bind(Candidate(kernel, {}), self.workload)
+        return baseline_run(Kernel.parse(EAGER, self.workload.own_baselines[0]), self.workload)
 
     def _errors(self, answer: list[Array], targets: list[Target]) -> list[Errors]:
         accounts = [Errors() for _ in targets]

@@ -13,8 +13,7 @@ import torch
 
 from autoresearch import catalogue
 from autoresearch.backend import Run
-from autoresearch.kernel import Candidate
-from autoresearch.loader import Loaded
+from autoresearch.loader import baseline_run
 from autoresearch.task import Operand, Task
 
 from ..backend import CudaTriton
@@ -58,8 +57,7 @@ def _unsized(workload: Task) -> Task:
 
 @functools.cache
 def _baseline(task: Task) -> Run:
-    kernel = catalogue.baselines(CudaTriton(), task)[0]
-    return Loaded(kernel, {}).bind(Candidate(kernel, {}), task)
+    return baseline_run(catalogue.baselines(CudaTriton(), task)[0], task)
 
 
 @functools.cache

@@ -7,8 +7,7 @@ import mlx.core as mx
 
 from autoresearch import catalogue
 from autoresearch.backend import Backend
-from autoresearch.kernel import Candidate
-from autoresearch.loader import Loaded
+from autoresearch.loader import baseline_run
 from autoresearch.model.kit import Piece
 from autoresearch.model.scenario import DECODE
 from autoresearch.task import Task
@@ -35,5 +34,4 @@ class Launcher:
         return piece.run if self._is_emulated else mx.compile(piece.run)
 
     def _framework(self, workload: Task) -> Run:
-        baseline = catalogue.baselines(self._backend, workload)[0]
-        return Loaded(baseline, {}).bind(Candidate(baseline, {}), workload)
+        return baseline_run(catalogue.baselines(self._backend, workload)[0], workload)
