@@ -80,6 +80,15 @@ def test_the_manuals_task_is_judged_and_timed_and_its_best_file_stands_alone(tmp
     assert (done.returncode, "`y` is off" in done.stdout) == (1, True), done.stdout + done.stderr
 
 
+def test_a_written_task_may_have_a_constant_that_is_no_float(tmp_path):
+    task = WRITTEN.replace('Scalar("scale")', 'Constant("scale", "2")')
+    task = task.replace("Scalar,", "Constant,").replace("values.scalar(2, 1, 4)", "2")
+    (tmp_path / "op.py").write_text(task)
+    (tmp_path / "mine.py").write_text(KERNEL)
+    done = cli("check", "task=custom", "task.path=op.py", "kernel=mine.py", cwd=tmp_path)
+    assert done.returncode == 0, done.stdout + done.stderr
+
+
 def test_a_run_goes_on_from_its_folder_alone(written, capsys):
     assert main([*TASK, "task.cols=100", "start=start.py", "run=first", "budget.trials=1"]) == 0
     assert Path("first/custom-task.py").read_text() == WRITTEN

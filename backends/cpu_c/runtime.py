@@ -114,7 +114,7 @@ def _call(run: Run, inputs: Inputs, ledger: Ledger | None) -> object:
     ledger.rewind()
     Watch.ledger = ledger
     try:
-        return plain(run(*(x if isinstance(x, float) else x.view(Sealed) for x in inputs)))
+        return plain(run(*(x.view(Sealed) if isinstance(x, np.ndarray) else x for x in inputs)))
     finally:
         Watch.ledger = None
 
