@@ -34,5 +34,5 @@ def unknown(what: str, given: str, choices: Iterable[str]) -> UsageError:
     """The error for a name that is not among `choices`, with the nearest one."""
     names = sorted(choices)
     nearest = difflib.get_close_matches(given.lower(), names, n=1, cutoff=0.3)
-    hint = f"did you mean '{nearest[0]}'? " if nearest else ""
-    return UsageError(f"unknown {what} {given!r}: {hint}(choices: {', '.join(names)})")
+    hint = f": did you mean '{nearest[0]}'?" if nearest else ""
+    return UsageError(f"unknown {what} {given!r}{hint} (choices: {', '.join(names)})")

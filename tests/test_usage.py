@@ -28,6 +28,9 @@ def _in_empty_folder(tmp_path, monkeypatch):
         ("backend=cpu_c", "name a task"),
         ("run=nowhere", "holds no run"),
         ("chek task=gemm", "did you mean 'check'"),
+        ("tsk=gemm", "unknown key 'tsk': did you mean 'task'"),
+        ("check Task=gemm kernel=k.py", "unknown key 'Task': did you mean 'task'"),
+        ("gemm", "unknown command 'gemm' (choices"),
         ("--task gemm", "unknown flag"),
         (CPU + "task.m=0", "task.m=0 is not a size"),
         (CPU + "task.k=-4", "task.k=-4 is not a size"),
@@ -128,6 +131,43 @@ def test_a_users_own_option_may_leave_keys_out(tmp_path):
     overrides = [*CPU.split(), "budget=night"]
     launch(lambda values, _: built.append(config.build(values)), ["-cd", str(tmp_path)], overrides)
     assert built[0].budget == Budget(minutes=480, trials=None)
+
+
+def own_option(folder, name, content):
+    (folder / name).parent.mkdir(parents=True, exist_ok=True)
+    (folder / name).write_bytes(content)
+
+
+@pytest.mark.parametrize("typed", ["Llama", "llama", "LLAMA\r"])
+def test_a_users_own_task_is_found_in_any_case_and_under_the_home_folder(
+    tmp_path, monkeypatch, capfd, typed
+):
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    own_option(tmp_path / "home/mine", "task/Llama.yaml", b"defaults: [gemm, _self_]\nm: 4321\n")
+    assert main(["--config-dir=~/mine", "--cfg", "job", "backend=cpu_c", f"task={typed}"]) == 0
+    assert "m: 4321" in capfd.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "cause"),
+    [
+        ("night.yml", b"minutes: 1", "must end in .yaml"),
+        ("NIGHT.YAML", b"minutes: 1", "must end in .yaml"),
+        ("night.yaml", "minutes: 1".encode("utf-16"), "is not UTF-8"),
+        ("night.yaml", "# @package _global_\r\nseed: 1".encode("utf-8-sig"), "byte order mark"),
+    ],
+)
+def test_a_users_own_option_that_hydra_misreads_is_named(tmp_path, capfd, name, content, cause):
+    own_option(tmp_path, f"budget/{name}", content)
+    assert main([*CPU.split(), "budget=night", "-cd", str(tmp_path)]) == 2
+    error = capfd.readouterr().err
+    assert f"budget/{name}" in error
+    assert cause in error
+
+
+def test_a_script_with_crlf_names_the_same_folder(capfd):
+    assert main(["brief", "run=absent\r"]) == main(["brief", "run=absent", "\r"]) == 2
+    assert capfd.readouterr().err.count("error: absent holds no run") == 2
 
 
 def test_help_and_list_teach(capfd):

@@ -1,5 +1,6 @@
 """Splits a command line into what is ours and what is Hydra's."""
 
+import difflib
 import os
 import re
 from collections.abc import Callable
@@ -27,7 +28,8 @@ _FROM_A_FILE = ("custom", "kernelbench")
 """Tasks whose keys depend on the user's file, so that Hydra cannot know them."""
 _FOR_AGENTS = ("brief", "submit")
 _SWITCHES = ("-m", "--multirun", "--resolve")
-_VALUED = ("--cfg", "-c", "--config-dir", "-cd", "--package", "-p")
+CONFIG_DIR = ("--config-dir", "-cd")
+_VALUED = ("--cfg", "-c", *CONFIG_DIR, "--package", "-p")
 
 
 @dataclass
@@ -111,6 +113,12 @@ def with_custom_keys(overrides: list[str]) -> list[str]:
     return ["++" * each.startswith("task.") + each for each in overrides]
 
 
+def _is_mistyped_task(key: str) -> bool:
+    """Hydra would never see it, since a command asks for its task first."""
+    near = difflib.get_close_matches(key.lower(), ["task"], cutoff=0.75)
+    return key.isalpha() and key != "task" and bool(near)
+
+
 def parse(words: list[str]) -> Arguments:
     parsed = Arguments(words=list(words))
     remaining = iter(words)
@@ -118,7 +126,8 @@ def parse(words: list[str]) -> Arguments:
         key, equals, value = word.partition("=")
         key = key.strip()
         if key in _VALUED:
-            parsed.flags += [key, value if equals else next(remaining, "")]
+            value = value if equals else next(remaining, "")
+            parsed.flags += [key, os.path.expanduser(value) if key in CONFIG_DIR else value]
         elif word in _SWITCHES:
             parsed.flags.append(word)
         elif word == "--json":
@@ -143,6 +152,8 @@ def parse(words: list[str]) -> Arguments:
             parsed.model = value if key == "model" else parsed.model
         elif key.lstrip("+") in ("hydra.mode", "hydra.run.dir", "hydra.sweep.dir"):
             raise UsageError(f"{key} is not used here: give -m to sweep, and run= for the folder")
+        elif equals and _is_mistyped_task(key):
+            raise UsageError(f"unknown key {key!r}: did you mean 'task'?")
         elif equals:
             parsed.overrides.append(to_override(key, value.strip()))
         elif parsed.command == "search" and word.lower() in _LITERAL:

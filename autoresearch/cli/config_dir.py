@@ -1,21 +1,71 @@
 """Hydra's `--config-dir`, which may also hold a backend that every command must know."""
 
+import re
 from pathlib import Path
 
 from autoresearch import plugins
 from autoresearch.cli import config
+from autoresearch.cli.arguments import CONFIG_DIR, key_of
 from autoresearch.errors import UsageError
+
+_SUFFIX = ".yaml"
+_HIDDEN_HEADER = re.compile(r"\ufeff\s*#\s*@")
 
 
 def use_config_dir(flags: list[str]) -> list[str]:
     """Returns the other flags."""
-    others, remaining = [], iter(flags)
-    for flag in remaining:
-        if flag not in ("--config-dir", "-cd"):
-            others.append(flag)
-        elif (folder := Path(next(remaining)).expanduser()).is_dir():
-            plugins.use_config_dir(folder.resolve())
-            config.choices.cache_clear()
-        else:
-            raise UsageError(f"{flag} {folder} is not a folder: name the one that holds your YAML")
+    folders, others = _split(flags)
+    for folder in folders:
+        if not folder.is_dir():
+            raise UsageError(
+                f"{CONFIG_DIR[0]} {folder} is not a folder: name the one that holds your YAML"
+            )
+        plugins.use_config_dir(folder.resolve())
+        config.choices.cache_clear()
     return others
+
+
+def with_own_options(flags: list[str], overrides: list[str]) -> list[str]:
+    """Spells the user's options as their files are named. Raises for one that Hydra misreads."""
+    folders, spelled = _split(flags)[0], []
+    for override in overrides:
+        key, equals, value = override.partition("=")
+        if equals and (group := key_of(override)).isidentifier():
+            files = [file for folder in folders for file in sorted(folder.glob(f"{group}/*"))]
+            value = ",".join(_option(group, name, files) for name in value.split(","))
+        spelled.append(f"{key}{equals}{value}")
+    return spelled
+
+
+def _split(flags: list[str]) -> tuple[list[Path], list[str]]:
+    folders, others, remaining = [], [], iter(flags)
+    for flag in remaining:
+        if flag in CONFIG_DIR:
+            folders.append(Path(next(remaining)))
+        else:
+            others.append(flag)
+    return folders, others
+
+
+def _option(group: str, name: str, files: list[Path]) -> str:
+    alike = [file for file in files if file.stem.lower() == name.lower() and file.is_file()]
+    if (
+        file := min(alike, key=lambda f: (f.suffix != _SUFFIX, f.stem != name), default=None)
+    ) is None:
+        return name
+    if name in config.choices(group) and file.name != f"{name}{_SUFFIX}":
+        return name
+    if file.suffix != _SUFFIX:
+        raise UsageError(f"{file} is not read: its name must end in {_SUFFIX}")
+    try:
+        text = file.read_text(encoding="utf-8")
+    except UnicodeDecodeError:
+        raise UsageError(f"{file} is not UTF-8: save it as UTF-8") from None
+    except OSError as error:
+        raise UsageError(f"cannot read {file}: {error.strerror}") from None
+    if _HIDDEN_HEADER.match(text):
+        raise UsageError(
+            f"{file} begins with a byte order mark, which hides its `# @package` line from "
+            "Hydra: save it as UTF-8 without BOM"
+        )
+    return file.stem

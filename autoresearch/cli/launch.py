@@ -19,7 +19,7 @@ from omegaconf.errors import OmegaConfBaseException
 
 from autoresearch import plugins
 from autoresearch.cli import config
-from autoresearch.cli.config_dir import use_config_dir
+from autoresearch.cli.config_dir import use_config_dir, with_own_options
 from autoresearch.errors import UsageError, unknown
 
 Job = Callable[[dict[str, Any], list[str]], object]
@@ -59,6 +59,7 @@ def under_hydra(
             raise UsageError(f"{group} is a group of keys: set one of {keys}")
 
     use_config_dir(flags)  # A launcher's job may be in a new process.
+    overrides = with_own_options(flags, overrides)
     for name in plugins.backend_files().keys() & config.choices("backend"):
         ConfigStore.instance().store(name, config.choices("backend")[name], group="backend")
         if f"backend={name}" in overrides:
@@ -112,8 +113,8 @@ def _usage_error(error: Exception, overrides: list[str]) -> UsageError:
         keys = _keys(found[1].partition(".")[0], overrides)
         if found[1] in keys:  # Then one option of a sweep, or the user's own, lacks it.
             return UsageError(
-                f"not every choice has the key {found[1]}: see `list`, and begin a YAML file of "
-                "your own with `defaults: [default, _self_]`"
+                f"not every choice has the key {found[1]}: see `list`. If one is your own YAML "
+                "file, begin it with `defaults: [default, _self_]`"
             )
         return unknown("key", found[1], keys)
     if found := re.search(r"Ambiguous value for argument '(.+?)'", text):

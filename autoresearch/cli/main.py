@@ -17,6 +17,7 @@ _INTERRUPTED = 130
 
 
 def main(words: list[str]) -> int:
+    words = [word.removesuffix("\r") for word in words if word != "\r"]  # A script with CRLF.
     if not words or {"-h", "--help", "help"} & set(words):
         print(Path(__file__).with_name("help.txt").read_text(encoding="utf-8"), end="")
         return 0
