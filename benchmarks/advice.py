@@ -12,6 +12,7 @@ from autoresearch.cli import config
 from autoresearch.errors import Rejection
 from autoresearch.judge.examiner import Examiner
 from autoresearch.judge.lab import Lab
+from autoresearch.judge.lease import lease
 from autoresearch.kernel import Candidate, Kernel
 from autoresearch.report import wording
 from autoresearch.settings import JudgeSettings
@@ -100,7 +101,7 @@ EXPERIMENTS: dict[str, list[tuple[str, dict[str, object], list[Variant]]]] = {
 
 def main(name: str) -> None:
     backend = config.backends()[name]
-    with Lab(backend, config.typed("judge", {}, JudgeSettings)) as lab:
+    with lease(backend, print), Lab(backend, config.typed("judge", {}, JudgeSettings)) as lab:
         examiner = Examiner(lab)
         for task, sizes, variants in EXPERIMENTS[name]:
             workload = config.default_task(task, name, **sizes)

@@ -13,9 +13,11 @@ import sys
 
 from autoresearch import catalogue
 from autoresearch.backends.cuda_triton.backend import CudaTriton
+from autoresearch.cli import config
 from autoresearch.judge.contender import Contender
 from autoresearch.judge.examiner import Examiner
 from autoresearch.judge.lab import Lab
+from autoresearch.judge.lease import lease
 from autoresearch.kernel import Candidate, Kernel
 from autoresearch.settings import JudgeSettings
 from autoresearch.task import Task
@@ -73,7 +75,8 @@ def duels(
 def main(comparisons: int) -> None:
     backend = CudaTriton()
     faster: collections.Counter[str] = collections.Counter()
-    with Lab(backend, JudgeSettings(False, 60, 30, None), compilers=1) as lab:
+    settings = config.typed("judge", {}, JudgeSettings)
+    with lease(backend, print), Lab(backend, settings, compilers=1) as lab:
         examiner = Examiner(lab)
         print(lab.device.name, lab.device.versions)
         for name, workload in SUBJECTS.items():

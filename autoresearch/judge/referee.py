@@ -14,8 +14,7 @@ from autoresearch.judge.guards import differences
 from autoresearch.judge.mailbox import Mailbox, roll_into
 from autoresearch.judge.reference import Chunk, Reference
 from autoresearch.judge.values import NORMAL, SecretValues
-from autoresearch.kernel import Candidate
-from autoresearch.loader import Loaded, with_mutable_inputs
+from autoresearch.loader import baseline_run, with_mutable_inputs
 from autoresearch.task import Array, Operand, Scalar, Task
 
 # Between them, the judge, the baseline and the candidate hold the arrays this many times.
@@ -146,8 +145,7 @@ class Referee:
 
     def _library(self, inputs: list[Any]) -> list[Array] | None:
         workload = self._hand.workload
-        framework = catalogue.baselines(self._backend, workload)[0]
-        run = Loaded(framework, {}).bind(Candidate(framework, {}), workload)
+        run = baseline_run(catalogue.baselines(self._backend, workload)[0], workload)
         arrays = (
             self._arrays.xp.asarray(array, copy=True) if operand.mutable else array
             for operand, array in zip(workload.array_inputs, inputs, strict=True)

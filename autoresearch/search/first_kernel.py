@@ -10,8 +10,8 @@ from autoresearch.judge import cases
 from autoresearch.judge.process.crew import lone_worker
 from autoresearch.judge.screen import screen
 from autoresearch.judge.tamper import Seal
-from autoresearch.kernel import Candidate, Kernel
-from autoresearch.loader import Loaded
+from autoresearch.kernel import Kernel
+from autoresearch.loader import baseline_run
 from autoresearch.task import Task
 from autoresearch.trial import Status
 
@@ -26,8 +26,7 @@ class _Service:
         self.seal = Seal([])
 
     def write(self, workload: Task) -> str:
-        eager = catalogue.baselines(self._backend, workload)[0]
-        run = Loaded(eager, {}).bind(Candidate(eager, {}), workload)
+        run = baseline_run(catalogue.baselines(self._backend, workload)[0], workload)
         source = self._starter.first_kernel(run, workload)
         self.seal = Seal([])  # A compiler may leave threads, and no candidate runs here.
         return source
