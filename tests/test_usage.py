@@ -154,7 +154,9 @@ def test_a_users_own_task_is_found_in_any_case_and_under_the_home_folder(
         ("night.yml", b"minutes: 1", "must end in .yaml"),
         ("NIGHT.YAML", b"minutes: 1", "must end in .yaml"),
         ("night.yaml", "minutes: 1".encode("utf-16"), "is not UTF-8"),
-        ("night.yaml", "# @package _global_\r\nseed: 1".encode("utf-8-sig"), "byte order mark"),
+        ("night.yaml", "# @package _global_\r\nseed: 1".encode("utf-8-sig"), "without BOM"),
+        ("night.yaml", b"---\n# @package _global_\nseed: 1", "make it the first line"),
+        ("night.yaml", b"# Mine.\n# @package _global_\nseed: 1", "make it the first line"),
     ],
 )
 def test_a_users_own_option_that_hydra_misreads_is_named(tmp_path, capfd, name, content, cause):
@@ -163,6 +165,12 @@ def test_a_users_own_option_that_hydra_misreads_is_named(tmp_path, capfd, name, 
     error = capfd.readouterr().err
     assert f"budget/{name}" in error
     assert cause in error
+
+
+def test_a_users_own_option_may_set_any_group(tmp_path, capfd):
+    own_option(tmp_path, "night/long.yaml", b"\r\n# @package _global_\r\n# Mine.\r\nseed: 7\r\n")
+    assert main([*CPU.split(), "+night=long", "-cd", str(tmp_path), "--cfg", "job"]) == 0
+    assert "\nseed: 7" in capfd.readouterr().out
 
 
 def test_a_script_with_crlf_names_the_same_folder(capfd):

@@ -9,7 +9,9 @@ from autoresearch.cli.arguments import CONFIG_DIR, key_of
 from autoresearch.errors import UsageError
 
 _SUFFIX = ".yaml"
-_HIDDEN_HEADER = re.compile(r"\ufeff\s*#\s*@")
+_HEADER = re.compile(r"(\s*#\s*@.*)*")
+"""Hydra reads no further than this for a `# @package` line."""
+_PACKAGE = re.compile(r"^[\ufeff \t]*#\s*@package\b", re.MULTILINE)
 
 
 def use_config_dir(flags: list[str]) -> list[str]:
@@ -63,9 +65,7 @@ def _option(group: str, name: str, files: list[Path]) -> str:
         raise UsageError(f"{file} is not UTF-8: save it as UTF-8") from None
     except OSError as error:
         raise UsageError(f"cannot read {file}: {error.strerror}") from None
-    if _HIDDEN_HEADER.match(text):
-        raise UsageError(
-            f"{file} begins with a byte order mark, which hides its `# @package` line from "
-            "Hydra: save it as UTF-8 without BOM"
-        )
+    if _PACKAGE.search(_HEADER.sub("", text, count=1)):
+        mend = "save it as UTF-8 without BOM" if text[0] == "\ufeff" else "make it the first line"
+        raise UsageError(f"Hydra cannot see the `# @package` line of {file}: {mend}")
     return file.stem
