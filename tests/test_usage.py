@@ -125,8 +125,7 @@ def test_hydra_takes_a_quoted_path_literally(text):
 
 
 def test_a_users_own_option_may_leave_keys_out(tmp_path):
-    (tmp_path / "budget").mkdir()
-    (tmp_path / "budget/night.yaml").write_bytes(b"\xef\xbb\xbfminutes: 480\r\n")
+    own_option(tmp_path, "budget/night.yaml", b"\xef\xbb\xbfminutes: 480\r\n")
     built = []
     overrides = [*CPU.split(), "budget=night"]
     launch(lambda values, _: built.append(config.build(values)), ["-cd", str(tmp_path)], overrides)

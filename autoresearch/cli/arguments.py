@@ -115,8 +115,9 @@ def with_custom_keys(overrides: list[str]) -> list[str]:
 
 def _is_mistyped_task(key: str) -> bool:
     """Hydra would never see it, since a command asks for its task first."""
-    near = difflib.get_close_matches(key.lower(), ["task"], cutoff=0.75)
-    return key.isalpha() and key != "task" and bool(near)
+    if key == "task" or not key.isalpha():
+        return False
+    return bool(difflib.get_close_matches(key.lower(), ["task"], cutoff=0.75))
 
 
 def parse(words: list[str]) -> Arguments:

@@ -51,12 +51,11 @@ def _split(flags: list[str]) -> tuple[list[Path], list[str]]:
 
 def _option(group: str, name: str, files: list[Path]) -> str:
     alike = [file for file in files if file.stem.lower() == name.lower() and file.is_file()]
-    if (
-        file := min(alike, key=lambda f: (f.suffix != _SUFFIX, f.stem != name), default=None)
-    ) is None:
+    if not alike:
         return name
+    file = min(alike, key=lambda each: (each.suffix != _SUFFIX, each.stem != name))
     if name in config.choices(group) and file.name != f"{name}{_SUFFIX}":
-        return name
+        return name  # Ours is meant.
     if file.suffix != _SUFFIX:
         raise UsageError(f"{file} is not read: its name must end in {_SUFFIX}")
     try:
