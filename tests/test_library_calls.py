@@ -106,7 +106,7 @@ def test_a_backend_that_cannot_judge_such_kernels_says_so(cpu_examiner):
 @pytest.mark.gpu
 def test_the_share_of_time_falls_as_the_library_does_more(triton_examiner):
     workload = LENIENT.resized({"rows": 4096, "cols": 96})
-    busier = SOURCE.replace("x.double()", "x.double() + 0 * (x @ x.T)[:, :1]")
+    busier = SOURCE.replace("    y = torch", "    x @ x.T\n    y = torch")
     shares = [
         findings(triton_examiner, source, workload).measurement.own_share
         for source in (SOURCE, busier)
