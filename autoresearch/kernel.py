@@ -15,6 +15,8 @@ from autoresearch.task import Option, Task
 from autoresearch.trial import Param, Params, Status
 
 MAX_BYTES = 256 * 1024
+CONTRACT = ("run", "supports", "SPACE", "BUILT_IN")
+"""The names by which a kernel file speaks to the judge."""
 
 
 @dataclass(frozen=True)
@@ -45,6 +47,7 @@ class Kernel:
         except (ValueError, RecursionError, MemoryError) as error:
             raise refusal(name, 1, f"Python cannot parse this: {error}") from None
         bound = _top_level(tree)
+        _refuse_other_case(name, tree, bound)
         if "run" not in bound:
             last = len(source.splitlines()) or 1
             raise refusal(name, last, "the file ends with no top-level `def run(...)`")
@@ -160,6 +163,16 @@ def _top_level(tree: ast.Module) -> dict[str, ast.stmt]:
             case ast.Assign(targets=targets):
                 bound |= {item.id: statement for item in targets if isinstance(item, ast.Name)}
     return bound
+
+
+def _refuse_other_case(file: str, tree: ast.Module, bound: dict[str, ast.stmt]) -> None:
+    """A `space` that nothing reads was meant as `SPACE`, and would be ignored."""
+    lacking = {name.lower(): name for name in CONTRACT if name not in bound}
+    for name in (name for name in bound if name.lower() in lacking):
+        uses = (node for node in ast.walk(tree) if isinstance(node, ast.Name) and node.id == name)
+        if not any(isinstance(use.ctx, ast.Load) for use in uses):
+            reason = f"nothing reads `{name}`: write `{lacking[name.lower()]}`"
+            raise refusal(file, bound[name].lineno, reason)
 
 
 def _literal_dict(file: str, name: str, statement: ast.stmt) -> dict[str, Any]:

@@ -46,12 +46,20 @@ def test_any_other_space_is_read_or_refused_with_a_line(text):
         (f"{RUN}SPACE = {{'a': [1e999]}}\n", "line 3: SPACE['a'] may hold only"),
         (f"{RUN}SPACE = {{1: [1]}}\n", "line 3: each key of SPACE"),
         (f"{RUN}SPACE = {{'a': [1], 'a': [2]}}\n", "line 3: SPACE has 'a' twice"),
+        (f"{RUN}space = {{'a': [1]}}\n", "line 3: nothing reads `space`: write `SPACE`"),
+        (f"{RUN}Built_In = {{}}\n", "line 3: nothing reads `Built_In`: write `BUILT_IN`"),
+        (f"{RUN}def Supports(c, p): ...\n", "line 3: nothing reads `Supports`: write `supports`"),
+        ("def Run(x): ...\n", "line 1: nothing reads `Run`: write `run`"),
     ],
 )
 def test_a_malformed_file_gets_its_line(source, message):
     with pytest.raises(Rejection) as caught:
         Kernel.parse("k.py", source)
     assert message in caught.value.message
+
+
+def test_a_name_like_the_contracts_is_free_where_the_file_uses_it():
+    assert Kernel.parse("k.py", "space = 4\ndef run(x): return x + space\n").space == {}
 
 
 @pytest.mark.parametrize(

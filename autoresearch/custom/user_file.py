@@ -14,13 +14,14 @@ from autoresearch.custom.definition import EAGER
 from autoresearch.custom.source import needed_for
 from autoresearch.errors import UsageError, unknown
 from autoresearch.export.rename import globals_of, renamed
+from autoresearch.kernel import CONTRACT
 from autoresearch.operations import UserFile
 from autoresearch.task import Task
 
 _OPERATIONS = ("operation", "Model", "run", "forward", "model", "module")
 _EXAMPLES = ("example_inputs", "get_inputs", "inputs")
 _BASELINE = "baseline"
-_OF_A_KERNEL_FILE = re.compile(r"run|supports|SPACE|BUILT_IN|INCUMBENT")
+_OF_A_KERNEL_FILE = {*CONTRACT, "INCUMBENT"}
 # What `run` in `best.py` needs beside its arguments.
 _RESERVED = "torch mx np math float int isinstance repr tuple winner always_kernel run".split()
 
@@ -103,7 +104,7 @@ def baselines(source: str, tail: str, backend: Backend) -> tuple[str, ...]:
             raise UsageError(f"line {node.lineno}: best.py cannot hold `import *`: name each")
     if any(isinstance(node, ast.Global) for node in ast.walk(ast.parse(code))):
         raise UsageError("it keeps state in a `global`: make that an input")
-    clashes = filter(_OF_A_KERNEL_FILE.fullmatch, globals_of(code).own)
+    clashes = (name for name in globals_of(code).own if name in _OF_A_KERNEL_FILE)
     code = renamed(code, {name: f"original_{name}" for name in clashes})
     files = [f'"""{EAGER}"""\n\n{renamed(code, {"_run": "run"})}']
     if backend.compiled_baseline:

@@ -1,5 +1,6 @@
 """`best.py`: winners with their parameters built in, which need only their framework."""
 
+import functools
 import re
 import textwrap
 from collections.abc import Sequence
@@ -11,17 +12,11 @@ import jinja2
 from autoresearch import catalogue
 from autoresearch.backend import Backend, Device
 from autoresearch.export.rename import Globals, globals_of, renamed
-from autoresearch.kernel import Candidate, Kernel
+from autoresearch.kernel import CONTRACT, Candidate, Kernel
 from autoresearch.task import Constant, Scalar, Task
 
-_TEMPLATE = jinja2.Template(
-    Path(__file__).with_name("best.py.j2").read_text(encoding="utf-8"),
-    undefined=jinja2.StrictUndefined,
-    trim_blocks=True,
-    keep_trailing_newline=True,
-)
 _UNCHECKED_ELEMENTS = 2**31
-_PUBLIC = ("run", "supports", "kernel_for", "fallback", "SPACE", "BUILT_IN")
+_PUBLIC = (*CONTRACT, "kernel_for", "fallback")
 _FUTURE = re.compile(r"^from __future__ import [\w, ]+(?:#.*)?\n", re.MULTILINE)
 
 
@@ -100,7 +95,7 @@ def _dispatch(
     workload = winners[0].workload
     framework = catalogue.baselines(backend, workload)[0]
     guard = backend.export_guard(workload, device).strip() + "\n"
-    text: str = _TEMPLATE.render(
+    text: str = _template().render(
         mark=mark,
         winners=winners,
         prefixes=prefixes,
@@ -116,6 +111,16 @@ def _dispatch(
         traits=device.traits,
     )
     return text
+
+
+@functools.cache
+def _template() -> jinja2.Template:
+    return jinja2.Template(
+        Path(__file__).with_name("best.py.j2").read_text(encoding="utf-8"),
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        keep_trailing_newline=True,
+    )
 
 
 def _framework(baseline: Kernel, mark: str, backend: Backend, *, own: bool) -> str:
