@@ -67,11 +67,20 @@ def test_the_wheel_holds_everything_under_one_name_and_searches(tmp_path):
     assert summary(tmp_path / "r")["best"]["time_us"] > 0
 
 
-def test_a_usage_error_waits_for_no_large_library(tmp_path):
+@pytest.mark.parametrize(
+    ("lines", "also"),
+    [
+        (["task=gem", "task=gemm backend=cuda"], {"autoresearch.cli.job", "jinja2"}),
+        (
+            ["task=gemm task.m=-1", "-m task=gemm,sofmax", "check task=gemm kernel=no"]
+            + [f"{name} run=no" for name in ("brief", "submit", "report", "export", "model")],
+            set(),
+        ),
+    ],
+)
+def test_a_usage_error_waits_for_no_large_library(tmp_path, lines, also):
     """They would take it past a second."""
-    large = {"array_api_compat", "gguf", "litellm", "matplotlib", "mlx", "torch"}
-    lines = ["task=gem", "task=gemm task.m=-1", "-m task=gemm,sofmax", "check task=gemm kernel=no"]
-    lines += [f"{name} run=no" for name in ("brief", "submit", "report", "export", "model")]
+    large = {"array_api_compat", "gguf", "litellm", "matplotlib", "mlx", "torch", *also}
     script = (
         "import sys; from autoresearch.cli.main import main; "
         f"statuses = {{main(line.split()) for line in {lines}}}; "

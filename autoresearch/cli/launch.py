@@ -54,7 +54,7 @@ def under_hydra(
     entry: Callable[[DictConfig], None], flags: list[str], overrides: list[str]
 ) -> None:
     for group, _, value in (override.partition("=") for override in overrides):
-        if "default" in config.choices(group) and re.fullmatch(r"[-\d.]+|true|false|", value):
+        if re.fullmatch(r"[-\d.]+|true|false|", value) and "default" in config.choices(group):
             keys = ", ".join(_keys(group, overrides))
             raise UsageError(f"{group} is a group of keys: set one of {keys}")
 

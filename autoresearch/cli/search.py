@@ -4,7 +4,6 @@ from typing import Any
 
 from autoresearch.cli import resume
 from autoresearch.cli.arguments import Arguments, key_of
-from autoresearch.cli.job import new_folder, run_job, succeeded
 from autoresearch.cli.launch import launch
 from autoresearch.errors import UsageError
 
@@ -21,6 +20,9 @@ def search(arguments: Arguments) -> int:
     found: list[bool] = []
 
     def job(values: dict[str, Any], own: list[str]) -> None:
+        # Imported only now, so that Hydra's errors do not wait for the engine.
+        from autoresearch.cli.job import new_folder, run_job, succeeded
+
         result = run_job(values, own, folder or new_folder(values["task"]["name"]), arguments)
         found.append(succeeded(result))
 

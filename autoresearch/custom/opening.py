@@ -9,11 +9,9 @@ from typing import Any, Self
 from autoresearch.backend import Backend
 from autoresearch.custom.definition import FORMAT, Definition
 from autoresearch.custom.source import FRAMEWORKS, imported_packages
-from autoresearch.custom.survey import Survey
 from autoresearch.dtypes import canonical_dtype
 from autoresearch.errors import Rejection, UsageError
 from autoresearch.judge.process.child import Child
-from autoresearch.judge.process.crew import most_memory
 from autoresearch.judge.process.serve import Role
 from autoresearch.kernel import read_source
 from autoresearch.store.files import TASK_DEFINITION, read_versioned
@@ -60,6 +58,10 @@ class Surveyor:
         return found
 
     def _alive(self) -> Child:
+        # Imported only now, so that a usage error waits for neither NumPy nor Jinja2.
+        from autoresearch.custom.survey import Survey
+        from autoresearch.judge.process.crew import most_memory
+
         if self._child is None or not self._child.alive:
             backend, scratch = self._backend, Path(self._scratch.name)
             environment = backend.environment(None) | dict(backend.without_device)
