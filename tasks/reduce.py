@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 from typing import Any, Self
 
-from autoresearch.errors import unknown
 from autoresearch.task import Array, Expected, Operand, Values, roundings_of_sum
 
 from .rows import RowTask, X, telling_places
@@ -20,9 +19,7 @@ class Reduce(RowTask):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        object.__setattr__(self, "op", self.op.strip().lower())
-        if self.op not in _OPS:
-            raise unknown("op", self.op, _OPS)
+        self.require_choice("op", _OPS)
 
     @property
     def inputs(self) -> tuple[Operand, ...]:
