@@ -95,7 +95,7 @@ def _dispatch(
     workload = winners[0].workload
     framework = catalogue.baselines(backend, workload)[0]
     guard = backend.export_guard(workload, device).strip() + "\n"
-    text: str = _template().render(
+    text = _template().render(
         mark=mark,
         winners=winners,
         prefixes=prefixes,
@@ -115,12 +115,10 @@ def _dispatch(
 
 @functools.cache
 def _template() -> jinja2.Template:
-    return jinja2.Template(
-        Path(__file__).with_name("best.py.j2").read_text(encoding="utf-8"),
-        undefined=jinja2.StrictUndefined,
-        trim_blocks=True,
-        keep_trailing_newline=True,
+    environment = jinja2.Environment(
+        undefined=jinja2.StrictUndefined, trim_blocks=True, keep_trailing_newline=True
     )
+    return environment.from_string(Path(__file__).with_name("best.py.j2").read_text("utf-8"))
 
 
 def _framework(baseline: Kernel, mark: str, backend: Backend, *, own: bool) -> str:
