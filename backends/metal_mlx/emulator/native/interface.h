@@ -82,7 +82,7 @@ void emu_store(emu::u64 address, const void* value, emu::u64 size, emu::u64 alig
 void emu_fill(emu::u64 address, emu::u32 byte, emu::u64 size);
 void* emu_atomic(emu::u64 address, emu::u64 size, emu::Atomic);
 
-// These suspend the thread. instrument.py knows them by their prefix.
+// These suspend the thread. flow.py knows them by their prefix.
 void emu_wait_threadgroup(emu::u32 memory_flags);
 void emu_wait_simdgroup(emu::u32 memory_flags);
 void emu_wait_iteration();

@@ -1,4 +1,4 @@
-// What Python hands over for a launch, and gets back. launch.py mirrors these structures.
+// What Python hands over for a launch, and gets back. abi.py mirrors these structures.
 #pragma once
 
 #include "../interface.h"
