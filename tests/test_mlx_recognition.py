@@ -19,6 +19,7 @@ from mlx_lm.tuner.lora import LoRALinear
 
 from autoresearch.backends.metal_mlx.model.launcher import Launcher
 from autoresearch.backends.metal_mlx.model.patch import twin_of
+from autoresearch.backends.metal_mlx.model.precision import widened
 from autoresearch.backends.metal_mlx.model.recognition import Linear, Mlp, Norm, recognise
 from autoresearch.backends.metal_mlx.model.witness import Witness
 
@@ -306,3 +307,23 @@ def test_a_twin_follows_its_own_changes_and_the_model_has_none(tmp_path):
     assert_close(logits_of(played.twin), logits_of(changed), 1e-5)
     assert mx.array_equal(logits_of(model), before)
     assert not mx.allclose(logits_of(changed), before, atol=1e-2)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda m, x: mx.quantized_matmul(x, m.w, m.s, m.b, True, 32, 8),
+        lambda m, x: mx.quantized_matmul(x, m.w, m.s, m.b, False, 32, 8, "affine"),
+        lambda m, x: mx.gather_qmm(
+            x, m.w[None], scales=m.s[None], biases=m.b[None], group_size=32, bits=8
+        ),
+    ],
+)
+def test_the_reference_takes_a_quantised_product_however_it_is_called(function):
+    w, s, b = mx.quantize(random(64, 64), 32, 8)
+    model, x = Custom(function, w=w, s=s, b=b), random(2, 64)
+    wanted = model(x)
+    with widened(model) as call:
+        found = call(x)
+        assert found.dtype == mx.float64
+        assert_close(found.astype(mx.float32), wanted, 1e-5)

@@ -45,8 +45,9 @@ def widened(model: Module) -> Iterator[Run]:
 
 def _in_float32(function: Run) -> Run:
     def call(*arguments: Any, **keywords: Any) -> Any:
-        narrow = (x.astype(mx.float32) if is_float(x) else x for x in arguments)
-        return function(*narrow, **keywords).astype(mx.float64)
+        given = arguments, keywords
+        arguments, keywords = tree_map(lambda x: x.astype(mx.float32) if is_float(x) else x, given)
+        return function(*arguments, **keywords).astype(mx.float64)
 
     return call
 
@@ -56,7 +57,13 @@ def _but_cache(keywords: dict[str, Any]) -> dict[str, Any]:
 
 
 def _dequantised_product(
-    x: mx.array, *stored: Any, transpose: bool = True, **layout: Any
+    x: mx.array,
+    w: mx.array,
+    scales: mx.array,
+    biases: mx.array | None = None,
+    transpose: bool = True,
+    *layout: Any,
+    **named: Any,
 ) -> mx.array:
-    weight = mx.dequantize(*stored, **layout)
+    weight = mx.dequantize(w, scales, biases, *layout, **named)
     return x @ (weight.swapaxes(-1, -2) if transpose else weight)
