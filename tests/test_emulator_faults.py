@@ -58,6 +58,18 @@ FAULTS = [
         "float own[2][4] = {};\nown[0][i] = 1; //!\nout[i] = own[0][0];",
     ),
     fault(
+        "a reference just past an array",
+        "index 4 into `own`",
+        "float own[4] = {};\nset(own[i]); //!\nout[i] = own[0];",
+        "void set(thread float& value) { value = 1; }\n",
+    ),
+    fault(
+        "an address further past an array",
+        "index 5 into `own`, which has 4 elements",
+        "float own[4] = {};\nout[i] = last(&own[i + 1]); //!",
+        "float last(thread float* end) { return end[-1]; }\n",
+    ),
+    fault(
         "constant array",
         "index 2 into `table`",
         "out[i] = table[i]; //!",

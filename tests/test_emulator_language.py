@@ -123,6 +123,22 @@ IDIOMS = [
         if (i < 16) *reinterpret_cast<device packed_float4*>(out + 4 * i) = s[i];""",
     ),
     idiom(
+        "the address just past an array",
+        20,
+        """float a[4] = {1, 2, 3, 4}, total = sum(&a[0], &a[4]);
+        for (thread float* p = a; p != &a[4]; p++) total += *p;
+        out[i] = total + (&a[4] - a) - 4;""",
+        """float sum(thread float* p, thread float* end) {
+          return p == end ? 0 : p[0] + p[1] + end[-2] + end[-1];
+        }
+        """,
+    ),
+    idiom(
+        "a postfix step gives the vector as it was",
+        2,
+        "float2 up = 1e-9f, down = up;\nout[i] = all(up++ == 1e-9f) + all(down-- == 1e-9f);",
+    ),
+    idiom(
         "structs in any address space",
         4 * (i // 2) + 1 + 3,
         f"""threadgroup Pair<float> s[32];

@@ -61,6 +61,15 @@ def _alignment(operand: str) -> str:
     return f"i64 {found[1] if found else 1}"
 
 
+def _is_only_an_address(element: str, following: list[Instruction]) -> bool:
+    """Whether it is next compared, subtracted or passed as a pointer. A reference has `align`."""
+    use = re.compile(rf"{re.escape(element)}(?![-\w.$])")
+    user = next((each for each in following if use.search(each.text)), None)
+    if user is None:
+        return False
+    return user.opcode in ("icmp", "ptrtoint") or f"ptr {element}" in user.arguments
+
+
 class _Rewriter:
     """Rewrites one function."""
 
@@ -191,17 +200,16 @@ class _Rewriter:
             return
         if "addrspace(4) @" not in base and self._shared(base):
             return
-        if not self._dereferenced(instruction):
-            return
+        element, index = instruction.result, indices[1]
+        following = self._function.body[self._function.body.index(instruction) + 1 :]
+        kept = following[0].text.startswith(f"store ptr {element},")
+        if kept or element.startswith("%arraydecay"):
+            return  # It becomes a pointer, and those are not followed.
         self._mark(instruction, self._array_name(base))
-        self._lines.append(f"call void @emu_check_index({indices[1]}, i64 {length[1]})")
-
-    def _dereferenced(self, element: Instruction) -> bool:
-        """False where only its address is taken, which may be one past the end."""
-        index = self._function.body.index(element)
-        kept = f"store ptr {element.result},"
-        following = self._function.body[index + 1].text
-        return not element.result.startswith("%arraydecay") and not following.startswith(kept)
+        if _is_only_an_address(element, following):  # Which may be one past the end.
+            at_end = self._emit(f"icmp eq {index}, {length[1]}")
+            index = f"i64 {self._emit(f'select i1 {at_end}, i64 0, {index}')}"
+        self._lines.append(f"call void @emu_check_index({index}, i64 {length[1]})")
 
     def _array_name(self, base: str) -> str:
         name = base.rpartition(" ")[2]

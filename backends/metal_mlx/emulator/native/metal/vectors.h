@@ -135,8 +135,14 @@ struct Operators : Components<T, sizeof...(I)> {
 
   friend constexpr V& operator++(V& a) { return a += V(1); }
   friend constexpr V& operator--(V& a) { return a -= V(1); }
-  friend constexpr V operator++(V& a, int) { return ++a - V(1); }
-  friend constexpr V operator--(V& a, int) { return --a + V(1); }
+  friend constexpr V operator++(V& a, int) {
+    V before = a;
+    return ++a, before;
+  }
+  friend constexpr V operator--(V& a, int) {
+    V before = a;
+    return --a, before;
+  }
 };
 
 // A swizzle is a property: reading or assigning it calls a method.
