@@ -267,8 +267,11 @@ def test_offsets_past_32_bits(triton_examiner, workload):
     served = [found[0] for kernel in kernels if (found := candidates(lab, kernel, workload))]
     assert served
     deal, worker = lab.deal(workload), lab.crew.fresh_worker()
-    for candidate in served:
-        contender = Contender(lab, worker, candidate)
-        contender.check_call(deal)
-        assert contender.peak_bytes >= workload.bytes_of(workload.outputs[0])
-    lab.discard(worker)
+    try:
+        for candidate in served:
+            print(candidate.kernel.name, candidate.params)  # A rejection does not name it.
+            contender = Contender(lab, worker, candidate)
+            contender.check_call(deal)
+            assert contender.peak_bytes >= workload.bytes_of(workload.outputs[0])
+    finally:
+        lab.discard(worker)  # Its gigabytes would fail the cases after it.
