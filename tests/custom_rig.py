@@ -44,12 +44,10 @@ def undone():
         reading._hosted.pop().__exit__(None, None, None)
 
 
-def define(source, dtype=None, function=None):
+def define(source, dtype=None):
     """The `Definition`, or what is wrong with the file."""
     with contextlib.chdir(os.getcwd()):
-        return Survey(BACKEND).define(
-            str(Path("op.py").absolute()), source, dtype, "float16", function
-        )
+        return Survey(BACKEND).define(str(Path("op.py").absolute()), source, dtype, "float16", None)
 
 
 def workload_of(source, dtype=None):
@@ -76,8 +74,8 @@ def fused(workload, old="", new=""):
     return kernel
 
 
-def complaint(workload, kernel, *, strict=False):
-    """The first, in the full check without a card. `strict` takes no account of eager's errors."""
+def complaint(workload, kernel):
+    """The first, in the full check without a card."""
     arrays, library = BACKEND.arrays(), eager(workload)
     sizes = cases.affordable(workload, cases.wishes(workload, _HOST), _HOST)
     longest = max(sizes[2:], key=lambda case: case.longest_sum, default=None)
@@ -94,7 +92,7 @@ def complaint(workload, kernel, *, strict=False):
             found = Reference(arrays.xp, 1 << 34, case, scalars).complaint(
                 list(filter(torch.is_tensor, given)),
                 _listed(kernel(*given)),
-                lambda given=given: None if strict else _listed(library(*given)),
+                lambda given=given: _listed(library(*given)),
             )
             if found:
                 return f"{case.label}, {distribution}: {found}"

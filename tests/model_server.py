@@ -41,8 +41,8 @@ class ModelServer(ThreadingHTTPServer):
     daemon_threads = True
     block_on_close = False
 
-    def __init__(self, script, port=0, remember=True):
-        super().__init__(("127.0.0.1", port), _Handler)
+    def __init__(self, script, remember=True):
+        super().__init__(("127.0.0.1", 0), _Handler)
         self.script, self.seen, self.remember = script, [], remember
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.lock = threading.Lock()

@@ -108,10 +108,8 @@ def kernel_of(source, workload):
 
 
 def run_of(path, workload):
-    finished_run(path, BACKEND.name, H100, Won(workload, kernel_of(SOLUTION, workload), 2, "eager"))
-    for name, content in workload.files.items():
-        (path / name).write_bytes(content)
-    return path
+    won = Won(workload, kernel_of(SOLUTION, workload), 2, "eager")
+    return finished_run(path, BACKEND.name, H100, won)
 
 
 @pytest.fixture(scope="module")
