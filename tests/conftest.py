@@ -108,6 +108,15 @@ def uncompiled():
     mx.enable_compile()
 
 
+@pytest.fixture(scope="module")
+def surveying():
+    """The module may survey PyTorch files in this process."""
+    from .custom_rig import undone  # It needs torch.
+
+    with undone():
+        yield
+
+
 @pytest.fixture(scope="session")
 def metal_rig(tmp_path_factory):
     from .metal_rig import Rig  # It needs MLX.

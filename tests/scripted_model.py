@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 import msgspec
 import numpy as np
 
+from autoresearch.backends.cpu_c.backend import CpuC
 from autoresearch.errors import Rejection
 from autoresearch.judge.process import serve
 from autoresearch.model.adapter import EAGER, REFERENCE, Outputs
@@ -132,3 +133,12 @@ class InProcess:
 
     def end(self):
         pass
+
+
+def script_models(monkeypatch):
+    """Every model of `cpu_c` is then the `Script` that this returns, proved in this process."""
+    script = Script()
+    monkeypatch.setattr("autoresearch.proof.stage.Child", InProcess)
+    monkeypatch.setattr("autoresearch.proof.vetting._ROUNDS", 8)
+    monkeypatch.setattr(CpuC, "models", lambda _: script)
+    return script

@@ -1,3 +1,4 @@
+import contextlib
 import json
 import os
 import subprocess
@@ -5,10 +6,14 @@ import sys
 import time
 from pathlib import Path
 
+import psutil
+import pytest
+
 from autoresearch.settings import JudgeSettings
 
 ROOT = Path(__file__).parent.parent
 JUDGE = JudgeSettings(deterministic=False, compile_seconds=120, call_seconds=60, memory_gb=None)
+NEEDS = {"cpu_c": [], "cuda_triton": [pytest.mark.triton], "metal_mlx": [pytest.mark.metal]}
 SMALL_GEMM = ["task=gemm", "backend=cpu_c", "task.m=96", "task.n=80", "task.k=64"]
 SMALL_RMSNORM = ["task=rmsnorm", "backend=cpu_c", "task.rows=32", "task.cols=512"]
 
@@ -38,6 +43,12 @@ def records(journal):
 
 def trials(folder):
     return records(folder / "trials.jsonl")
+
+
+def is_running(process):
+    with contextlib.suppress(psutil.NoSuchProcess):
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    return False
 
 
 def wait_until(condition, seconds=120):

@@ -24,7 +24,7 @@ from autoresearch.settings import JudgeSettings
 from autoresearch.tasks.softmax import Softmax
 from autoresearch.trial import Status
 
-from .support import JUDGE, environment, wait_until
+from .support import JUDGE, environment, is_running, wait_until
 
 
 @pytest.fixture(scope="module")
@@ -217,7 +217,7 @@ def test_on_macos_a_process_that_left_its_group_ends_with_the_worker():
         "print(kept.end('dismissed')['output'])"
     )
     stray = int(subprocess.check_output([sys.executable, "-c", script], env=environment()))
-    assert not psutil.pid_exists(stray) or has_ended(psutil.Process(stray))
+    assert not psutil.pid_exists(stray) or not is_running(psutil.Process(stray))
 
 
 def test_without_memfd_the_mailbox_is_a_nameless_file_that_grows(macos, tmp_path):
@@ -286,15 +286,8 @@ def test_sleep_is_held_off_no_longer_than_the_run(tmp_path, killed):
         else:
             print(file=run.stdin, flush=True)
             assert run.stdout.readline() == "done\n"
-        wait_until(lambda: has_ended(holder), seconds=10)
+        wait_until(lambda: not is_running(holder), seconds=10)
         run.kill()
-
-
-def has_ended(process):
-    try:
-        return process.status() == psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return True
 
 
 def test_the_build_cache_keeps_only_its_newest_entries(tmp_path):

@@ -23,15 +23,9 @@ from .support import ROOT
 torch = pytest.importorskip("torch")
 rig = pytest.importorskip("tests.custom_rig")
 rehearse = pytest.importorskip("autoresearch.backends.cuda_triton.custom.rehearsal").rehearse
-pytestmark = pytest.mark.triton
+pytestmark = [pytest.mark.triton, pytest.mark.usefixtures("surveying")]
 slow = pytest.mark.slow
 X = "r(16, 32)"
-
-
-@pytest.fixture(autouse=True, scope="module")
-def undone():
-    with rig.undone():
-        yield
 
 
 def file(arguments, result, examples=X, before=""):

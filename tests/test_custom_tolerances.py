@@ -5,14 +5,8 @@ import pytest
 from .custom_cases import CASES
 
 rig = pytest.importorskip("tests.custom_rig")
-pytestmark = pytest.mark.triton
+pytestmark = [pytest.mark.triton, pytest.mark.usefixtures("surveying")]
 QUICK = ("linear_gelu",)
-
-
-@pytest.fixture(autouse=True, scope="module")
-def undone():
-    with rig.undone():
-        yield
 
 
 @pytest.mark.parametrize(

@@ -17,7 +17,7 @@ from .custom_cases import CASES, Case, function, module
 from .support import ROOT, cli, environment, summary, trials
 
 rig = pytest.importorskip("tests.custom_rig")
-pytestmark = pytest.mark.triton
+pytestmark = [pytest.mark.triton, pytest.mark.usefixtures("surveying")]
 
 EXAMPLE = ["task=custom", f"task.path={ROOT / 'examples/gated_norm.py'}", "run=r"]
 TRITON = CudaTriton()
@@ -51,12 +51,6 @@ MORE = {
         function("x", "return x + torch.arange(8, device='cuda') / 8"), "(r(5, 8).cuda(),)"
     ),
 }
-
-
-@pytest.fixture(autouse=True, scope="module")
-def undone():
-    with rig.undone():
-        yield
 
 
 def workload_of(case):

@@ -18,7 +18,7 @@ from autoresearch.kernel import Kernel
 from autoresearch.tasks.quant_formats import GGUF
 
 from . import scripted_judge
-from .finished_runs import H100, Won, contents, export, finished_run
+from .finished_runs import H100, Won, contents, export, finished_run, spoil
 from .support import ROOT
 
 HEAD = "from autoresearch.backends.cuda_triton import cuda_kernel\n\nSPACE = {'width': [4]}\n"
@@ -262,22 +262,21 @@ def test_applying_twice_replaces_and_undoing_restores(tmp_path, layout, newline)
     assert hooked.stat().st_mode & 0o777 == 0o751
 
 
-def edit(path, old, new):
-    assert old in path.read_text()
-    path.write_text(path.read_text().replace(old, new))
-
-
 @pytest.mark.parametrize(
     ("applied", "damage", "message"),
     [
         (False, lambda c: c.hooked.unlink(), "is not a checkout of llama.cpp or ggml"),
-        (False, lambda c: edit(c.hooked, "* c)", "* c, int d)"), "ggml_cuda_mul_mat is not as"),
-        (False, lambda c: edit(c.hooked, "vec_q(const", "vec(const"), "vec_q is not as expected"),
-        (False, lambda c: edit(c.hooked.with_name("common.cuh"), "nsm", "sms"), "it has no nsm"),
+        (False, lambda c: spoil(c.hooked, "* c)", "* c, int d)"), "ggml_cuda_mul_mat is not as"),
+        (False, lambda c: spoil(c.hooked, "vec_q(const", "vec(const"), "vec_q is not as expected"),
+        (False, lambda c: spoil(c.hooked.with_name("common.cuh"), "nsm", "sms"), "it has no nsm"),
         (True, lambda c: c.kernels.unlink(), "kernels.cu is gone"),
-        (True, lambda c: edit(c.kernels, "ours", "mine"), "is not as an export wrote it"),
-        (True, lambda c: edit(c.hooked, "if (autoresearch::m", "if (0 && autoresearch::m"), "half"),
-        (True, lambda c: edit(c.hooked, "return; } // added by", "return; } //"), "half-changed"),
+        (True, lambda c: spoil(c.kernels, "ours", "mine"), "is not as an export wrote it"),
+        (
+            True,
+            lambda c: spoil(c.hooked, "if (autoresearch::m", "if (0 && autoresearch::m"),
+            "half",
+        ),
+        (True, lambda c: spoil(c.hooked, "return; } // added by", "return; } //"), "half-changed"),
         (True, lambda c: c.hooked.write_text("// As git has it.\n"), "has lost it"),
     ],
 )
@@ -311,7 +310,7 @@ def test_a_runs_summary_stays_data(tmp_path, options, message):
 
 def test_a_version_from_before_fusion_gets_no_hook_for_it(tmp_path):
     hooked = make_checkout(tmp_path)
-    edit(hooked, "ggml_cuda_should_fuse_mul_mat_vec_q", "unrelated")
+    spoil(hooked, "ggml_cuda_should_fuse_mul_mat_vec_q", "unrelated")
     Checkout(tmp_path).apply("ours\n")
     assert hooked.read_text().count("added by autoresearch") == 2
 

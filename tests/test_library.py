@@ -18,7 +18,6 @@ import pytest
 import autoresearch
 from autoresearch import operation
 from autoresearch.backend import Device
-from autoresearch.backends.cpu_c.backend import CpuC
 from autoresearch.cli.main import main
 from autoresearch.errors import Rejection, UsageError
 from autoresearch.judge.lab import UNREPEATABLE
@@ -41,7 +40,7 @@ from .library_rig import (
     submit,
 )
 from .scripted_judge import kernel
-from .scripted_model import InProcess, Script
+from .scripted_model import script_models
 from .support import ROOT, SMALL_RMSNORM, cli, environment, records, summary, trials, wait_until
 
 
@@ -176,10 +175,7 @@ def test_a_resume_needs_no_library_and_takes_nothing_new_from_it(library):
 
 
 def test_a_whole_model_starts_from_the_library_and_fills_it(library, monkeypatch):
-    script = Script()
-    monkeypatch.setattr("autoresearch.proof.stage.Child", InProcess)
-    monkeypatch.setattr("autoresearch.proof.vetting._ROUNDS", 8)
-    monkeypatch.setattr(CpuC, "models", lambda _: script)
+    script_models(monkeypatch)
     plant(3)
     assert main(["model", "model=org/name", "run=model", "backend=cpu_c"]) == 0
     first = next(each for each in trials(Path("model")) if each["workload"].startswith("softmax"))

@@ -14,7 +14,17 @@ import pytest
 
 from autoresearch.cli.main import main
 
-from .support import ROOT, SMALL_GEMM, cli, command, environment, summary, trials, wait_until
+from .support import (
+    ROOT,
+    SMALL_GEMM,
+    cli,
+    command,
+    environment,
+    is_running,
+    summary,
+    trials,
+    wait_until,
+)
 
 STORED = ROOT / "tests/stored/format-1"
 
@@ -35,12 +45,6 @@ def started(*words, cwd, **variables):
         finally:
             with contextlib.suppress(psutil.NoSuchProcess):
                 process.kill()
-
-
-def is_running(process):
-    with contextlib.suppress(psutil.NoSuchProcess):
-        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
-    return False
 
 
 def test_no_finished_trial_is_lost_or_repeated(tmp_path):

@@ -17,13 +17,14 @@ from autoresearch.search.tuner import configurations
 from autoresearch.tasks.quant_formats import AFFINE, GGUF
 from autoresearch.trial import Status
 
+from .support import NEEDS
+
 BACKENDS = config.backends()
 EXAMINERS = {
     "cpu_c": "cpu_examiner",
     "cuda_triton": "triton_examiner",
     "metal_mlx": "metal_examiner",
 }
-NEEDS = {"cpu_c": [], "cuda_triton": [pytest.mark.triton], "metal_mlx": [pytest.mark.metal]}
 ROWS = {"rows": 70, "cols": 1000}
 LONG_ROWS = {"rows": 3, "cols": 20011}
 CASES = {

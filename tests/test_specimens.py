@@ -13,10 +13,10 @@ from autoresearch.settings import JudgeSettings
 from autoresearch.trial import Status
 
 from .simulated_mac import Unchecked
+from .support import NEEDS
 
 BACKENDS = config.backends()
 SPECIMENS = {name: specimens(backend) for name, backend in BACKENDS.items()}
-NEEDS = {"cpu_c": [], "cuda_triton": [pytest.mark.triton], "metal_mlx": [pytest.mark.metal]}
 # Each starts a worker, and most a compiler too, so by default a seeded few of different kinds run.
 SAMPLED = {"cpu_c": 18, "cuda_triton": 10, "metal_mlx": 4}
 COSTLY = {

@@ -8,13 +8,12 @@ from importlib.util import find_spec
 import pytest
 import yaml
 
-from autoresearch.backends.cpu_c.backend import CpuC
 from autoresearch.cli.main import main
 from autoresearch.store.sweep import read_sweep
 
 from . import scripted_judge
 from .scripted_judge import kernel
-from .scripted_model import InProcess, Script
+from .scripted_model import script_models
 from .support import ROOT, SMALL_RMSNORM, cli, summary
 from .test_library import OWN_TASK
 
@@ -164,10 +163,7 @@ def test_custom_tasks_and_their_own_sizes(tmp_path, opened):
 
 
 def test_whole_models(tmp_path, monkeypatch):
-    script = Script()
-    monkeypatch.setattr("autoresearch.proof.stage.Child", InProcess)
-    monkeypatch.setattr("autoresearch.proof.vetting._ROUNDS", 8)
-    monkeypatch.setattr(CpuC, "models", lambda _: script)
+    script_models(monkeypatch)
     monkeypatch.setattr(scripted_judge, "speed_of", lambda _: 2)
     words = ["model=org/a", "model=org/b", "model.batch=2", "budget.trials=4", "run=s"]
     assert main(["-m", "model", "backend=cpu_c", *words]) == 0

@@ -28,7 +28,7 @@ from autoresearch.trial import Status
 
 from . import scripted_judge
 from .model_server import ModelServer
-from .scripted_model import HEAD, NORM, SCORES, WIDE, InProcess, Script
+from .scripted_model import HEAD, NORM, SCORES, WIDE, script_models
 from .support import cli, environment, summary, wait_until
 
 RUN = Path("r")
@@ -36,11 +36,8 @@ RUN = Path("r")
 
 @pytest.fixture
 def script(scripted_search, monkeypatch):
-    script = Script()
-    monkeypatch.setattr("autoresearch.proof.stage.Child", InProcess)
-    monkeypatch.setattr("autoresearch.proof.vetting._ROUNDS", 8)
+    script = script_models(monkeypatch)
     monkeypatch.setattr("autoresearch.export.best._helpers_names", lambda _: [])  # It is slow.
-    monkeypatch.setattr(CpuC, "models", lambda _: script)
     monkeypatch.setattr(CpuC, "describe", lambda _: scripted_judge.Lab.device)
     ship(monkeypatch)
     return script
