@@ -99,6 +99,12 @@ def simulated_mac_examiner():
 
 
 @pytest.fixture
+def macos(monkeypatch):
+    monkeypatch.setattr(sys, "platform", "darwin")
+    return monkeypatch
+
+
+@pytest.fixture
 def uncompiled():
     """On the CPU, `mx.compile` would need a C++ compiler, and a second for each function."""
     import mlx.core as mx
