@@ -207,7 +207,7 @@ def test_as_on_a_mac_it_is_timed_against_eager_and_mx_compile(tmp_path):
 def test_the_examples_kernel_fails_with_its_cap_built_in(tmp_path):
     (tmp_path / "k.py").write_text(KERNEL.read_text().replace("bias, cap],", "bias, 30.0],"))
     done = cli("check", *EXAMPLE, "kernel=k.py", cwd=tmp_path)
-    assert done.returncode == 1, done.stdout + done.stderr
+    assert (done.returncode, "is off" in done.stdout) == (1, True), done.stdout + done.stderr
 
 
 @pytest.mark.slow
