@@ -385,6 +385,8 @@ BEYOND = [
     ("threadgroup array<float, 4> s;\nthreadgroup float* p = &s[0];", "", "cannot initialize"),
     ("out[i] = ldexp(float2(1), int2(1)).x;", "", "ldexp"),
     ("threadgroup float s = x[0];\nout[i] = s;", "", "initialiser"),
+    ("threadgroup float s[4], *p = s;", "", "a pointer declared with a threadgroup variable"),
+    ("threadgroup float *p, s[4];", "", "address space"),
     ("float4 v = {x[i]};", "", "use parentheses"),
     ("out[i] = unpack_unorm4x8_to_float(i).x;", "", "unpack_unorm4x8_to_float"),
     ("out[i] = metal::determinant(float2x2(1));", "", "determinant"),

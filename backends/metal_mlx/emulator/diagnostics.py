@@ -40,6 +40,7 @@ _LOST_SPACE = re.compile(
 _GAPS = {
     "automatic variable qualified with an address space": (
         r"\bthreadgroup\b(?![^=;]*[*&])|^(?!.*\b(device|constant|threadgroup)\b)"
+        r"|\bthreadgroup\b[^;]*,\s*\w+\s*[\[;,]"
     ),
     "parameter may not be qualified with an address space": r"\[",
     "field may not be qualified with an address space": r"\bconstexpr\b",

@@ -57,6 +57,11 @@ def _space_in(type_: str) -> str:
     return found[1] if found else "thread"
 
 
+def _own_space(variable: Node) -> str:
+    """Where it lies itself, whatever it points to."""
+    return _space_in(re.split(r"[*&]", _outer_type(variable))[-1])
+
+
 def _offset(location: Node) -> int | None:
     """In the unit. What a macro expands to is placed where the macro was used."""
     offset: int | None = location.get("expansionLoc", location).get("offset")
@@ -170,7 +175,7 @@ class _Linter:
         return self._aliases.isdisjoint(re.findall(rb"\w+", spelt))
 
     def _variable_problem(self, node: Node, parents: tuple[Node, ...]) -> str | None:
-        own_space = _space_in(re.split(r"[*&]", _outer_type(node))[-1])
+        own_space = _own_space(node)
         functions = [p for p in parents if p["kind"] in ("FunctionDecl", "CXXMethodDecl")]
         constant = own_space == "constant" or node.get("constexpr")
         if not parents or parents[-1]["kind"] != "DeclStmt":
@@ -181,6 +186,9 @@ class _Linter:
             if functions and not self._is_kernel(functions[-1]):
                 return "threadgroup variables can be declared only in a kernel function"
         elif node.get("storageClass") == "static" and not constant:
+            # Then `static` is ours, and was meant for the other variable alone.
+            if any(_own_space(other) == "threadgroup" for other in parents[-1]["inner"]):
+                raise self._beyond(node, "a pointer declared with a threadgroup variable; split it")
             return "variables in function scope cannot be declared static"
         return None
 
