@@ -95,7 +95,7 @@ def _dispatch(
     workload = winners[0].workload
     framework = catalogue.baselines(backend, workload)[0]
     guard = backend.export_guard(workload, device).strip() + "\n"
-    text = _template().render(
+    return _template().render(
         mark=mark,
         winners=winners,
         prefixes=prefixes,
@@ -110,7 +110,6 @@ def _dispatch(
         framework_keywords=framework.option_keywords(workload),
         traits=device.traits,
     )
-    return text
 
 
 @functools.cache
