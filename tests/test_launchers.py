@@ -38,7 +38,7 @@ class Machine:
         self._variables = {"LD_LIBRARY_PATH": str(folder), "FAKE_CARDS": "abc"}
         self.started = []
 
-    def sweep(self, launcher, *rows, **extra):
+    def sweep(self, launcher, *rows, ctrl_c=signal.SIG_DFL, **extra):
         """On cards c and a. Each job waits, with its card, until it is released."""
         for count in rows:
             (self.folder / f"hold-{count}").touch()
@@ -54,6 +54,7 @@ class Machine:
         line += [f"task.rows={','.join(map(str, rows))}", f"hydra/launcher={launcher}"]
         variables = environment(**self._variables, CUDA_VISIBLE_DEVICES="2,0", **extra)
         options = {"stdout": subprocess.PIPE, "text": True, "start_new_session": True}
+        options["preexec_fn"] = lambda: signal.signal(signal.SIGINT, ctrl_c)
         self.started.append(psutil.Popen(command(*line), cwd=self.folder, env=variables, **options))
         return self.started[-1]
 
@@ -119,7 +120,9 @@ def test_a_job_that_is_killed_fails_alone(machine, launcher):
 @pytest.mark.parametrize("launcher", ["joblib", "submitit_local"])
 @pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM])
 def test_stopping_the_sweep_stops_its_jobs_and_the_same_command_goes_on(machine, launcher, stop):
-    sweep = machine.sweep(launcher, 1, 2)
+    # What is stopped with `kill` was often started by a script's `&`, and so ignores Ctrl-C.
+    ctrl_c = signal.SIG_DFL if stop == signal.SIGINT else signal.SIG_IGN
+    sweep = machine.sweep(launcher, 1, 2, ctrl_c=ctrl_c)
     workers = [psutil.Process(pid) for _, pid in machine.starts(2)]
     (os.killpg if stop == signal.SIGINT else os.kill)(sweep.pid, stop)  # Ctrl-C reaches them all.
     assert sweep.wait() == 130

@@ -7,6 +7,7 @@ each, so that no job's death ends the sweep. Hydra has no hook there, so two met
 import contextlib
 import dataclasses
 import os
+import signal
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures.process import BrokenProcessPool
 from typing import Any
@@ -141,7 +142,12 @@ def _tolerant(launcher: Launcher) -> Iterator[None]:
     jobs: list[Any] = []
 
     def submit(usual: Callable[..., list[Any]], *arguments: Any) -> list[Submitted]:
-        jobs.extend(usual(*arguments))
+        # A local job is cancelled by SIGINT. After a script's `&` it would inherit ignoring that.
+        inherited = signal.signal(signal.SIGINT, signal.default_int_handler)
+        try:
+            jobs.extend(usual(*arguments))
+        finally:
+            signal.signal(signal.SIGINT, inherited)
         return list(map(Submitted, jobs))
 
     try:
