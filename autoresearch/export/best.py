@@ -1,20 +1,19 @@
 """`best.py`: winners with their parameters built in, which need only their framework."""
 
-import functools
 import re
 import textwrap
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-import jinja2
-
 from autoresearch import catalogue
 from autoresearch.backend import Backend, Device
 from autoresearch.export.rename import Globals, globals_of, renamed
 from autoresearch.kernel import CONTRACT, Candidate, Kernel
 from autoresearch.task import Constant, Scalar, Task
+from autoresearch.templates import template
 
+_TEMPLATE = Path(__file__).with_name("best.py.j2")
 _UNCHECKED_ELEMENTS = 2**31
 _PUBLIC = (*CONTRACT, "kernel_for", "fallback")
 _FUTURE = re.compile(r"^from __future__ import [\w, ]+(?:#.*)?\n", re.MULTILINE)
@@ -95,7 +94,7 @@ def _dispatch(
     workload = winners[0].workload
     framework = catalogue.baselines(backend, workload)[0]
     guard = backend.export_guard(workload, device).strip() + "\n"
-    return _template().render(
+    return template(_TEMPLATE).render(
         mark=mark,
         winners=winners,
         prefixes=prefixes,
@@ -110,14 +109,6 @@ def _dispatch(
         framework_keywords=framework.option_keywords(workload),
         traits=device.traits,
     )
-
-
-@functools.cache
-def _template() -> jinja2.Template:
-    environment = jinja2.Environment(
-        undefined=jinja2.StrictUndefined, trim_blocks=True, keep_trailing_newline=True
-    )
-    return environment.from_string(Path(__file__).with_name("best.py.j2").read_text("utf-8"))
 
 
 def _framework(baseline: Kernel, mark: str, backend: Backend, *, own: bool) -> str:

@@ -6,20 +6,14 @@ import textwrap
 from pathlib import Path
 from typing import TypeGuard
 
-import jinja2
-
 from autoresearch.custom.source import needed_for
 from autoresearch.custom.tasks import PlainTask, example
 from autoresearch.export.rename import globals_of
 from autoresearch.task import Task
+from autoresearch.templates import template
 
 SOLUTION = "ModelNew"
-_TEMPLATE = jinja2.Template(
-    Path(__file__).with_name("solution.py.j2").read_text(encoding="utf-8"),
-    undefined=jinja2.StrictUndefined,
-    trim_blocks=True,
-    keep_trailing_newline=True,
-)
+_TEMPLATE = Path(__file__).with_name("solution.py.j2")
 
 
 def is_problem(workload: Task) -> TypeGuard[PlainTask]:
@@ -40,7 +34,7 @@ def as_kernel(source: str, workload: Task) -> str:
     shapes = {operand.name: problem.shape(operand) for operand in problem.array_inputs}
     state = [one for one in workload.plain.inputs if one.attribute]
     arguments = needed_for(workload.definition.source, ["get_init_inputs"])
-    added: str = _TEMPLATE.render(
+    added = template(_TEMPLATE).render(
         arguments=textwrap.indent(ast.unparse(ast.parse(arguments)), "    "),
         given=len(workload.plain.inputs) - len(state),
         state={one.attribute: shapes[one.name] for one in state},

@@ -5,10 +5,10 @@ import json
 import re
 from pathlib import Path
 
-import jinja2
 import torch
 
 from autoresearch.task import Task
+from autoresearch.templates import template
 
 from . import Untranslatable
 from .generation import Generated
@@ -16,12 +16,7 @@ from .helpers import Helpers
 from .host import NEEDS_A_TENSOR, Host, Launch
 from .jitted import Jitted
 
-_TEMPLATE = jinja2.Template(
-    Path(__file__).with_name("kernel.py.j2").read_text(encoding="utf-8"),
-    undefined=jinja2.StrictUndefined,
-    trim_blocks=True,
-    keep_trailing_newline=True,
-)
+_TEMPLATE = Path(__file__).with_name("kernel.py.j2")
 _NOISE = re.compile(r"^triton_|(?<=_)(view|clone|convert_element_type|to_copy)_")
 _OWN_NAMES = re.compile(
     r"torch|triton|float|buf\d+|scalar\d+|(([xyz]|r\d_)block|warps|stages)\d*|\w{3}_fused_.*"
@@ -54,7 +49,7 @@ def kernel_file(generated: Generated, workload: Task) -> str:
     body = [f"{name} = {text}" for name, text in scalars.items() if name != text]
     body += [writer.launch(step) if isinstance(step, Launch) else step for step in host.steps]
     functions = [*writer.helpers.used.values(), *writer.functions.values()]
-    text: str = _TEMPLATE.render(
+    return template(_TEMPLATE).render(
         version=torch.__version__.partition("+")[0],
         kept=kept,
         built_in={
@@ -67,7 +62,6 @@ def kernel_file(generated: Generated, workload: Task) -> str:
         inputs=inputs,
         body=body,
     )
-    return text
 
 
 def _kernel_sources(module: ast.Module) -> dict[str, str]:
