@@ -8,7 +8,9 @@ import zipfile
 
 import pytest
 
+import autoresearch
 from autoresearch.cli import config
+from autoresearch.errors import UsageError
 
 from .support import ROOT, SMALL_RMSNORM, environment, summary
 
@@ -89,3 +91,11 @@ def test_a_usage_error_waits_for_no_large_library(tmp_path, lines, also):
     command = [sys.executable, "-c", script]
     done = subprocess.run(command, cwd=tmp_path, env=environment(), capture_output=True, text=True)
     assert done.stdout.splitlines()[-1] == "{2} set()", done.stderr
+
+
+def test_importing_the_package_is_light(tmp_path):
+    script = "import sys, autoresearch; print([m for m in sys.modules if 'autoresearch.' in m])"
+    command = [sys.executable, "-c", script]
+    assert subprocess.check_output(command, env=environment(), text=True) == "[]\n"
+    with pytest.raises(UsageError, match="holds no run"):
+        autoresearch.apply(object(), tmp_path)

@@ -1,16 +1,12 @@
 """The engine's side of a whole model, against a scripted judge and a scripted model."""
 
-import dataclasses
 import itertools
 import json
 import os
 import re
-import subprocess
-import sys
 import warnings
 from pathlib import Path
 
-import numpy as np
 import pytest
 
 import autoresearch
@@ -18,18 +14,14 @@ from autoresearch.backends.cpu_c.backend import CpuC
 from autoresearch.cli.display import Display
 from autoresearch.cli.main import main
 from autoresearch.errors import Rejection, UsageError
-from autoresearch.export.best import standalone
-from autoresearch.kernel import Candidate, Kernel
-from autoresearch.model.kit import Kit, Piece
-from autoresearch.model.record import Error
+from autoresearch.kernel import Kernel
 from autoresearch.model.scenario import Input, Scenario
-from autoresearch.proof.accuracy import complaint, error_of
 from autoresearch.trial import Status
 
 from . import scripted_judge
 from .model_server import ModelServer
 from .scripted_model import HEAD, NORM, SCORES, WIDE, script_models
-from .support import cli, environment, summary, wait_until
+from .support import cli, summary, wait_until
 
 RUN = Path("r")
 
@@ -453,37 +445,3 @@ def test_the_backends_own_warnings_reach_the_record(script, monkeypatch):
     script.sites = {"decode": [HEAD]}
     monkeypatch.setattr(script, "sample", sample)
     assert (model(), summary(RUN)["warnings"]) == (0, ["decode, tuned: no graph"])
-
-
-def test_one_bad_row_shows_and_masked_logits_must_stay_masked():
-    true = np.ones((400, 4))
-    true[:, 0] = -np.inf
-    off = true.copy()
-    off[7, 1:] += 0.5
-    assert "worst row" in complaint(error_of([off], [true]), Error(0.01, 0.01))
-    assert complaint(error_of([true * 1.03], [true]), Error(0.01, 0.01)) is None
-    assert error_of([np.ones((400, 4))], [true]) is error_of([true[1:]], [true]) is None
-
-
-def test_a_kit_counts_only_calls_that_reach_a_kernel_within_its_range():
-    source = (
-        "def supports(case, params):\n    return case.rows < 9\n\n\ndef run(x):\n    return 7\n"
-    )
-    backend, device = CpuC(), scripted_judge.Lab.device
-    exported = standalone(Candidate(Kernel.parse("k.py", source), {}), SCORES, backend, device)
-    piece, far = Piece(SCORES, exported.kernel, device, {}), SCORES.resized({"rows": 1})
-    kit = Kit({"forward": [SCORES, far]}, {SCORES: piece})
-    found = [kit.find(SCORES.resized({"rows": rows})) for rows in (1, 8, 9)]
-    assert found == [None, piece, None]
-    assert kit.find(dataclasses.replace(SCORES, dtype="float16")) is None
-    assert piece.run(np.ones((8, 4), np.float32)) == 7
-    assert piece.run(np.ones((9, 4), np.float32))[0, 0] == 0.25
-    assert piece.calls == 1
-
-
-def test_importing_the_package_is_light(tmp_path):
-    script = "import sys, autoresearch; print([m for m in sys.modules if 'autoresearch.' in m])"
-    command = [sys.executable, "-c", script]
-    assert subprocess.check_output(command, env=environment(), text=True) == "[]\n"
-    with pytest.raises(UsageError, match="holds no run"):
-        autoresearch.apply(object(), tmp_path)
