@@ -6,6 +6,7 @@ from autoresearch.cli import config
 from autoresearch.cli.arguments import literal
 from autoresearch.cli.launch import launch
 from autoresearch.cli.main import main
+from autoresearch.errors import UsageError
 from autoresearch.settings import Budget
 from autoresearch.tasks.gemm import Gemm
 
@@ -84,6 +85,18 @@ def test_bad_usage(line, message, capfd, tmp_path):
     assert error.startswith("error: ")
     assert message in error
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        (CPU + "task.dtype=fp16", "cpu_c has no float16: use task.dtype=float32"),
+        ("task=quant_matmul backend=cuda_triton backend.ggml=. task.dtype=fp16", "are float32"),
+    ],
+)
+def test_a_backend_objects_before_its_device_is_asked(line, message):
+    with pytest.raises(UsageError, match=message):
+        launch(lambda values, _: config.build(values), [], line.split())
 
 
 @pytest.mark.no_gpu

@@ -110,6 +110,8 @@ def _workloads(
                 f"a run takes at most {shapes.MOST} shapes, and lists of sizes multiply: name "
                 "the shapes that you want in task.shapes"
             )
+    for workload in distinct:
+        backend.admit(workload)  # Before anything waits for the device.
     return tuple(distinct)
 
 

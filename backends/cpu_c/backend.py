@@ -45,6 +45,10 @@ class CpuC(Backend):
     def is_present(self) -> bool:
         return True
 
+    def admit(self, workload: Task) -> None:
+        if workload.dtype != device.DTYPE:
+            raise UsageError(f"{self.name} has no {workload.dtype}: use task.dtype={device.DTYPE}")
+
     def environment(self, cache: Path | None) -> dict[str, str]:
         variables = {f"{name}_THREADS": "1" for name in _THREAD_LIMITS}
         # Freed memory stays mapped, so that NumPy pays no page faults which kernels are spared.

@@ -12,6 +12,7 @@ from autoresearch.backend import Ceilings, Device
 
 from .helper import c_function
 
+DTYPE = "float32"
 _PROBES = r"""
 #include <stdint.h>
 #if defined(__AVX512F__)
@@ -79,7 +80,7 @@ def describe(compiler: list[str]) -> Device:
         name=_processor(),
         timed=True,
         memory_bytes=psutil.virtual_memory().available * 3 // 4,
-        dtypes=["float32"],
+        dtypes=[DTYPE],
         traits={name: max(0, int(value)) for name, value in zip(_TRAITS, traits, strict=True)},
         versions={
             "python": platform.python_version(),
