@@ -14,8 +14,12 @@ constexpr u64 unsigned_bits(T value) {
   return metal::make_unsigned_t<T>(value);
 }
 
+// It holds any product of two.
 template <class T>
-constexpr T saturated(__int128 value) {
+using Doubled = metal::conditional_t<__is_signed(T), __int128, unsigned __int128>;
+
+template <class T, class Wide>
+constexpr T saturated(Wide value) {
   using Limits = metal::numeric_limits<T>;
   return value < Limits::min() ? Limits::min() : value > Limits::max() ? Limits::max() : T(value);
 }
@@ -60,14 +64,14 @@ EMU_INTEGER(2, addsat, emu::saturated<T>(__int128(a) + b))
 EMU_INTEGER(2, subsat, emu::saturated<T>(__int128(a) - b))
 EMU_INTEGER(2, hadd, (__int128(a) + b) >> 1)
 EMU_INTEGER(2, rhadd, (__int128(a) + b + 1) >> 1)
-EMU_INTEGER(2, mulhi, __int128(a) * b >> emu::bit_count<T>)
+EMU_INTEGER(2, mulhi, emu::Doubled<T>(a) * b >> emu::bit_count<T>)
 EMU_INTEGER(2, mul24, a* b)
 EMU_INTEGER(2, rotate,
             emu::unsigned_bits(a) << b % emu::bit_count<T> |
                 emu::unsigned_bits(a) >> -b % emu::bit_count<T>)
 EMU_INTEGER(3, mad24, a* b + c)
 EMU_INTEGER(3, madhi, mulhi(a, b) + c)
-EMU_INTEGER(3, madsat, emu::saturated<T>(__int128(a) * b + c))
+EMU_INTEGER(3, madsat, emu::saturated<T>(emu::Doubled<T>(a) * b + c))
 
 template <class T>
 constexpr emu::Integer<T> extract_bits(T value, uint offset, uint bits) {

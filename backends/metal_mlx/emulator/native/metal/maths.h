@@ -20,6 +20,11 @@ inline float turns(float x) { return __builtin_fmodf(x, 2.0f) * M_PI_F; }
 inline float clamp(float x, float low, float high) {
   return __builtin_fminf(__builtin_fmaxf(x, low), high);
 }
+// It stays under 1 in the caller's type, and a NaN stays one.
+inline float fraction(float x, float most) {
+  float part = x - __builtin_floorf(x);
+  return part > most ? most : part;
+}
 inline float smooth(float t) { return t * t * (3 - 2 * t); }
 
 }  // namespace emu
@@ -65,7 +70,7 @@ inline float smooth(float t) { return t * t * (3 - 2 * t); }
   F(1, sinpi, __builtin_sinf(emu::turns(a)))                                  \
   F(1, tanpi, __builtin_tanf(emu::turns(a)))                                  \
   F(1, exp10, __builtin_powf(10, a))                                          \
-  F(1, fract, __builtin_fminf(a - __builtin_floorf(a), 0x1.fffffep-1f))       \
+  F(1, fract, emu::fraction(a, 0x1.fffffep-1f))                               \
   F(1, rsqrt, 1 / __builtin_sqrtf(a))                                         \
   F(1, saturate, emu::clamp(a, 0, 1))                                         \
   F(1, sign, a > 0 ? 1 : a < 0 ? -1 : a == 0 ? a : 0)                         \
@@ -94,6 +99,7 @@ inline float smooth(float t) { return t * t * (3 - 2 * t); }
   inline float __metal_##name(EMU_PARAMETERS_##count(float), int = 0) { return value; }
 EMU_MATHS(EMU_BUILTIN)
 
+inline float __metal_fract(half a) { return emu::fraction(a, 0x1.ffcp-1f); }
 inline float __metal_ldexp(float a, int exponent, int = 0) { return __builtin_ldexpf(a, exponent); }
 inline float __metal_frexp(float a, int* exponent) { return __builtin_frexpf(a, exponent); }
 inline float __metal_nextafter(float a, float b) { return __builtin_nextafterf(a, b); }
