@@ -11,6 +11,7 @@ from autoresearch.cli import config
 from autoresearch.dtypes import DTYPES
 from autoresearch.errors import Rejection
 from autoresearch.judge.contender import Contender
+from autoresearch.judge.referee import memory_needed
 from autoresearch.judge.screen import screen
 from autoresearch.kernel import Candidate
 from autoresearch.search.tuner import configurations
@@ -262,7 +263,8 @@ HUGE = [
 )
 def test_offsets_past_32_bits(triton_examiner, workload):
     lab = triton_examiner.lab
-    if lab.device.memory_bytes < 6 * workload.bytes:
+    # One checked call holds at least two copies fewer than a timing does.
+    if lab.device.memory_bytes < memory_needed(workload) - 2 * workload.bytes:
         pytest.skip("the card is too small")
     kernels = catalogue.shipped_kernels(lab.backend, workload.name)
     served = [found[0] for kernel in kernels if (found := candidates(lab, kernel, workload))]
