@@ -14,6 +14,19 @@ from typing import Any, ClassVar, Protocol, Self, TypeAlias
 from autoresearch.dtypes import BYTES, canonical_dtype
 from autoresearch.errors import UsageError, unknown
 
+__all__ = [
+    "CHUNK_ELEMENTS",
+    "Array",
+    "Expected",
+    "Operand",
+    "Scalar",
+    "Sizes",
+    "Task",
+    "Tolerance",
+    "Values",
+    "roundings_of_sum",
+]
+
 Array: TypeAlias = Any
 """An array of NumPy, torch or any other framework that `array-api-compat` serves."""
 
@@ -373,6 +386,12 @@ class Task(ABC):
         named = self.sizes | self.changed_options
         settings = [f"{name}={str(value).lower()}" for name, value in named.items()]
         return " ".join([self.name, *settings, self.dtype])
+
+
+def size_distance(one: Sizes, other: Sizes) -> float:
+    """The product of the sizes' ratios, so 1 for equal ones. A size that `other` lacks is equal."""
+    pairs = ((size, other.get(name, size)) for name, size in one.items())
+    return math.prod(max(pair) / min(pair) for pair in pairs)
 
 
 def evaluate_axis(axis: str, sizes: Sizes) -> int:

@@ -1,6 +1,5 @@
 """A set of verified kernels, and which of them serves a call that a model makes."""
 
-import math
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -9,7 +8,7 @@ from typing import Any
 from autoresearch.backend import Device
 from autoresearch.kernel import Candidate, Kernel
 from autoresearch.loader import Loaded
-from autoresearch.task import Task
+from autoresearch.task import Task, size_distance
 
 
 class Piece:
@@ -66,7 +65,8 @@ class Kit:
             if site.name == workload.name
             and (site.dtype, site.options) == (workload.dtype, workload.options)
         ]
-        nearest = min(alike, key=lambda pair: _distance(pair[1], workload), default=None)
+        sizes = workload.sizes
+        nearest = min(alike, key=lambda pair: size_distance(sizes, pair[1].sizes), default=None)
         piece = self._piece(*nearest) if nearest else None
         return piece if piece and piece.serves(workload) else None
 
@@ -77,8 +77,3 @@ class Kit:
 
     def _piece(self, phase: str, site: Task) -> Piece | None:
         return None if (phase, site) in self.spared else self.pieces.get(site)
-
-
-def _distance(one: Task, other: Task) -> float:
-    pairs = zip(one.sizes.values(), other.sizes.values(), strict=True)
-    return math.prod(max(pair) / min(pair) for pair in pairs)

@@ -2,7 +2,6 @@
 
 import contextlib
 import datetime
-import math
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
@@ -14,7 +13,7 @@ from autoresearch.kernel import Kernel
 from autoresearch.search.progress import Standing
 from autoresearch.store.library import Entry, Library, versions_of
 from autoresearch.store.recalled import Recalled
-from autoresearch.task import Task
+from autoresearch.task import Task, size_distance
 from autoresearch.trial import Status, Trial
 
 _NEAREST = 4
@@ -127,11 +126,10 @@ class Librarian:
         return (entry.device, entry.dtype, entry.options) == own
 
     def _distance(self, entry: Entry, workload: Task) -> tuple[float, ...]:
-        pairs = [(size, entry.sizes.get(name, size)) for name, size in workload.sizes.items()]
         return (
             entry.device != self._device.name,
             (entry.options != workload.options) + (entry.dtype != workload.dtype),
-            math.prod(max(pair) / min(pair) for pair in pairs),
+            size_distance(workload.sizes, entry.sizes),
             bool(entry.changes(self._versions)),
             -entry.measurement.speedup.ratio,
         )
