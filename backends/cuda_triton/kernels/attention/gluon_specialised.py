@@ -33,8 +33,8 @@ SPACE = {
 BLOCK = gl.constexpr(128)
 ROWS = gl.constexpr(64)
 # Triton has renamed these since 3.6.
-async_load = getattr(tma, "async_load", tma.async_copy_global_to_shared)
-async_store = getattr(tma, "async_store", tma.async_copy_shared_to_global)
+async_load = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
+async_store = getattr(tma, "async_store", None) or tma.async_copy_shared_to_global
 
 
 def supports(case, params):
