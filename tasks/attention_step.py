@@ -114,8 +114,9 @@ class AttentionStep(DecodeAttention):
         return [self.valid(sizes) for sizes in super().awkward_sizes()]
 
     def variants(self) -> list[Self]:
+        ropes = () if self.head_dim % 2 else _ROPES
         return [
-            *(self.with_option("rope", other) for other in _ROPES if other != self.rope),
+            *(self.with_option("rope", other) for other in ropes if other != self.rope),
             *(self.with_option("norm", other) for other in RMS_NORMS if other != self.norm),
         ]
 

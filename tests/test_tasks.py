@@ -240,3 +240,8 @@ def test_fallbacks_serve_what_kernels_do_not():
     assert float(loss) == pytest.approx(17 * np.log(2), rel=1e-3)
     q, cache = torch.zeros(0, 4, 1, 8), torch.zeros(0, 2, 5, 8)
     assert fallback("decode_attention")(q, cache, cache, torch.zeros(0).int()).shape == q.shape
+
+
+def test_an_odd_head_has_no_variant_that_rotates_it():
+    step = USUAL["attention_step"].with_option("rope", "none").resized({"head_dim": 33})
+    assert {variant.rope for variant in step.variants()} == {"none"}
