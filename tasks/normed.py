@@ -39,7 +39,7 @@ def normed(xp: Any, norm: str, dtype: str, x: Array, *parameters: Any) -> tuple[
 
 @dataclass(frozen=True, kw_only=True)
 class NormedProducts(Task, ABC):
-    """Inputs are told apart by how their names begin: `w` for weights, `norm` for the norm's."""
+    """The products' weights are the inputs whose names begin with `w`."""
 
     own_distributions = ("shifted",)
     random_limits: ClassVar[Sizes] = {"m": 20, "k": 2000}

@@ -165,7 +165,7 @@ def _comment(text: str) -> str:
 
 
 def _string(text: str) -> str:
-    plain = text.replace("×", "x").encode("ascii", "backslashreplace").decode()
+    plain = text.encode("ascii", "backslashreplace").decode()
     return json.dumps(printable(plain)).replace("?", r"\?")
 
 

@@ -152,7 +152,6 @@ def supports(case, params):
         case.device.capability >= 80
         and (cluster == 1 or (hopper and fills_cluster))
         and (hopper or params["overlap"])
-        and packs * threads <= 8192
         and layout(case.cols, itemsize, packs, threads, cluster)[1]
         <= case.device.shared_memory - 4096
     )

@@ -1,7 +1,7 @@
 """A SwiGLU MLP for a single token: two products of a matrix and a vector, without tensor cores.
 
-A program takes only a few rows of the weights and uses no shared memory, so many run at once and
-the card stays full to the end. The first product applies the activation.
+A program takes only a few rows of the weights and next to no shared memory, so many run at once
+and the card stays full to the end. The first product applies the activation.
 """
 
 import triton
