@@ -25,7 +25,7 @@ from autoresearch.model.kit import Kit  # noqa: E402
 from autoresearch.model.scenario import DECODE, PREFILL, Scenario  # noqa: E402
 from autoresearch.proof.accuracy import complaint, error_of  # noqa: E402
 
-from .torch_models import HOST, LLAMA, library_kit, scenario, tape_for_graphs  # noqa: E402
+from .torch_models import HOST, LLAMA, VISION, library_kit, scenario, tape_for_graphs  # noqa: E402
 
 CARD = torch.device("cuda", 0)
 FAMILIES = {
@@ -98,6 +98,31 @@ def test_replayed_steps_generate_what_transformers_does(tmp_path, by_the_loop, f
     ended = agree(model, fast, IDS, eos_token_id=stops, pad_token_id=0, max_new_tokens=10**6)
     assert (ended.shape[1] <= 26, len(served)) == (True, 4)
     assert snapshot.holds()  # Or each call would lose the graphs.
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "config",
+    [
+        {"model_type": "llava", "architectures": ["LlavaForConditionalGeneration"]}
+        | {"text_config": LLAMA, "vision_config": VISION | {"model_type": "clip_vision_model"}},
+        {"model_type": "qwen2_vl", "architectures": ["Qwen2VLForConditionalGeneration"]}
+        | {"vision_config": {"depth": 1, "embed_dim": 32, "hidden_size": 64, "num_heads": 2}}
+        | {"text_config": LLAMA | {"rope_parameters": {"mrope_section": [2, 3, 3]}}},
+    ],
+    ids=lambda config: config["model_type"],
+)
+def test_a_model_that_can_see_decodes_plain_text_by_the_loop(tmp_path, by_the_loop, config):
+    model, fast, served = by_the_loop(scenario(tmp_path, config, batch=2))
+    agree(model, fast, IDS, max_new_tokens=6)
+    padded = (torch.arange(20) >= torch.tensor([[0], [7]])).long()
+    agree(model, fast, IDS, attention_mask=padded, max_new_tokens=6)
+    assert len(served) == 2
+    if config["model_type"] == "llava":
+        ids = IDS[:1].index_fill(1, torch.arange(4), 1)
+        model.config.image_token_id = 1
+        agree(model, fast, ids, pixel_values=torch.ones(1, 3, 28, 28), max_new_tokens=6)
+        assert len(served) == 2
 
 
 def test_processors_criteria_and_sampling_are_transformers_own(tmp_path, by_the_loop):
@@ -248,6 +273,21 @@ def twin_of(wanted, survey, device=HOST):
     model = Source(wanted, device).load()
     fast = patch(model, library_kit(survey), wanted)
     return model, fast, lambda: sum(fast.kernel_calls.values())
+
+
+@pytest.mark.parametrize(
+    "compile_",
+    [
+        lambda model: torch.compile(model, backend="eager"),
+        lambda model: model.compile(backend="eager"),
+        lambda model: setattr(model, "forward", torch.compile(model.forward, backend="eager")),
+    ],
+)
+def test_a_model_that_is_already_compiled_is_called_so(plain, as_on_a_card, compile_):
+    wanted, survey = plain
+    model = Source(wanted, HOST).load()
+    with pytest.warns(UserWarning, match="it is compiled: leave out torch.compile"):
+        patch(compile_(model) or model, library_kit(survey), wanted)
 
 
 def test_the_twin_shares_everything_and_leaves_the_model_as_it_was(plain, as_on_a_card):

@@ -30,6 +30,14 @@ LLAMA = {
     "initializer_range": 0.2,
     "eos_token_id": None,
 }
+VISION = {
+    "hidden_size": 32,
+    "intermediate_size": 32,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 2,
+    "image_size": 28,
+    "patch_size": 14,
+}
 
 
 def scenario(folder, config=LLAMA, **keys):

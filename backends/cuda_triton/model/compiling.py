@@ -31,6 +31,13 @@ def settings(phase: str) -> list[str]:
     return [COMPILED] if phase == PREFILL else [TUNED, COMPILED]
 
 
+def is_compiled(module: torch.nn.Module) -> bool:
+    """By `torch.compile` of it or of its `forward`, or by its own `compile()`."""
+    calls = vars(module).get("forward"), module._compiled_call_impl
+    wrapped = isinstance(module, torch._dynamo.OptimizedModule)
+    return wrapped or any(hasattr(call, "_torchdynamo_orig_callable") for call in calls)
+
+
 @dataclass(frozen=True)
 class Way:
     backend: str | Callable[..., Any] | None = None

@@ -46,6 +46,8 @@ def request(
     """From the arguments of transformers' `_sample`. None if they ask what the loop lacks."""
     ids, config = input_ids, generation_config
     inputs = {name: value for name, value in inputs.items() if value is not None}
+    if not inputs.get("mm_encoder_outputs"):  # Empty where a model that can see is given only text.
+        inputs.pop("mm_encoder_outputs", None)
     mask = inputs.pop("attention_mask", torch.ones_like(ids))
     places, cache = inputs.pop("position_ids", None), inputs.pop(cache_argument(model), None)
     if inputs.keys() - {"use_cache", "logits_to_keep", "tokenizer"} or not inputs.get("use_cache"):
@@ -72,7 +74,8 @@ def _are_usual(ids: torch.Tensor, mask: torch.Tensor, places: Any, model: Any) -
     shown = mask == 1
     usual = (shown.long().cummax(1).values == mask).all() & shown[:, -1].all()
     if places is not None:
-        if places.shape not in (ids.shape, (1, ids.shape[1])) or places.device != ids.device:
+        # Qwen2-VL and its kin have a position on each of several axes, all alike for text.
+        if places.shape[-2:] not in (ids.shape, (1, ids.shape[1])) or places.device != ids.device:
             return False
         usual &= ((places == shown.cumsum(1) - 1) | ~shown).all()
     return bool(usual)

@@ -13,7 +13,7 @@ from autoresearch.errors import UsageError
 from autoresearch.model.kit import Kit
 from autoresearch.model.scenario import DECODE, FORWARD, PREFILL, Scenario
 
-from .compiling import Way, inference
+from .compiling import Way, inference, is_compiled
 from .forward import Forward, is_plain, tensors
 from .loading import dtype_of, fitted, is_transformers
 from .watchful import Snapshot
@@ -128,8 +128,12 @@ class _Router:
         self._hindrance = None
         if snapshot.training:
             self._hindrance = "it is in training mode: call its eval()"
-        elif snapshot.hooked or "forward" in vars(self._model):
+        elif is_compiled(self._model):
+            self._hindrance = "it is compiled: leave out torch.compile, since `apply` compiles it"
+        elif snapshot.hooked:
             self._hindrance = "it has hooks"
+        elif "forward" in vars(self._model):
+            self._hindrance = "its forward is replaced, as a device_map's hooks do"
         elif len(devices) > 1 or not all(each.is_cuda for each in weights):
             self._hindrance = "it is not wholly on one GPU"
         elif weights and self._dtypes and dtype not in self._dtypes:
