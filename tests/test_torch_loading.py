@@ -1,6 +1,10 @@
 """Loading a PyTorch model, and what is found in it."""
 
+import dataclasses
+import re
+
 import pytest
+import yaml
 
 torch = pytest.importorskip("torch")
 pytest.importorskip("transformers")
@@ -9,10 +13,12 @@ from autoresearch.backends.cuda_triton.model.adapter import TorchAdapter  # noqa
 from autoresearch.backends.cuda_triton.model.loading import Source  # noqa: E402
 from autoresearch.backends.cuda_triton.model.precision import widened  # noqa: E402
 from autoresearch.errors import UsageError  # noqa: E402
-from autoresearch.model.scenario import Input, Scenario  # noqa: E402
+from autoresearch.model.adapter import EAGER, REFERENCE  # noqa: E402
+from autoresearch.model.scenario import FORWARD, Input, Scenario  # noqa: E402
+from autoresearch.proof.accuracy import error_of  # noqa: E402
 
 from .support import ROOT  # noqa: E402
-from .torch_models import HOST, LLAMA, scenario  # noqa: E402
+from .torch_models import HOST, LLAMA, VISION, scenario  # noqa: E402
 
 REMOTE = """
 import pathlib, transformers
@@ -21,6 +27,26 @@ class Config(transformers.LlamaConfig):
     model_type = "own"
 class Model(transformers.LlamaForCausalLM):
     config_class = Config
+"""
+TWO_STACKS = {"vocab_size": 40, "d_model": 16, "pad_token_id": 0, "decoder_start_token_id": 1} | {
+    f"{stack}_{key}": value
+    for stack in ("encoder", "decoder")
+    for key, value in (("layers", 1), ("attention_heads", 2), ("ffn_dim", 16))
+}
+MODULE = """
+import dataclasses, torch
+@dataclasses.dataclass
+class Result:
+    scores: torch.Tensor
+class Mine(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.drop, self.linear = torch.nn.Dropout(), torch.nn.Linear(8, 8)
+        self.lstm = torch.nn.LSTM(8, 8)
+    def forward(self, x):
+        return {result}
+def make():
+    return Mine(), torch.randn(20, 8)
 """
 
 
@@ -83,7 +109,18 @@ def test_a_models_own_code_runs_only_if_it_is_trusted(tmp_path, monkeypatch):
         ("def maker(): pass", {}, "unknown function of mine.py 'make': did you mean 'maker'"),
         ("def make():\n    return 1 / 0", {}, "failed at line 3: ZeroDivisionError"),
         ("def make(): return 'model'", {}, "gave a str"),
-        ("def make(): return torch.nn.Linear(4, 4)", {}, "inputs of Linear are not known"),
+        ("def make(): return torch.nn.Linear(4, 4)", {}, "Linear are not known.*inputs={input:"),
+        ("def make(): return torch.compile(torch.nn.ReLU(), backend='eager')", {}, "leave out"),
+        (
+            "def make(): return torch.jit.trace(torch.nn.Linear(4, 4), x := torch.ones(4)), x",
+            {},
+            "gave TorchScript",
+        ),
+        (
+            "def make(): return torch.nn.Linear(4, 4).half(), torch.ones(4)",
+            {},
+            "give model.dtype=float32",
+        ),
         ("def make(): return torch.nn.Linear(4, 4), torch.ones(5)", {}, "fails on its example"),
         ("def make(): return torch.nn.Identity(), torch.arange(5)", {}, "no floating-point"),
         ("def make(): return torch.nn.ReLU(), torch.ones(5)", {"phases": ["decode"]}, "no decode"),
@@ -93,6 +130,70 @@ def test_a_factory_that_cannot_be_used_says_why(tmp_path, body, keys, message):
     (tmp_path / "mine.py").write_text(f"import torch\n{body}")
     with pytest.raises(UsageError, match=message):
         TorchAdapter(Scenario(f"{tmp_path}/mine.py:make", **keys), HOST).survey(tmp_path / "trace")
+
+
+def of_module(folder, result):
+    (folder / "mine.py").write_text(MODULE.format(result=result))
+    return TorchAdapter(Scenario(f"{folder}/mine.py:make"), HOST)
+
+
+@pytest.mark.parametrize("result", ["Result(self.linear(x))", "self.lstm(x)", "x.mul_(2)"])
+def test_a_module_agrees_with_its_reference_each_time(tmp_path, result):
+    adapter = of_module(tmp_path, result)
+    true, *own = (
+        adapter.outputs(entrant, FORWARD, prompt=None, quick=False).arrays
+        for entrant in (REFERENCE, EAGER, EAGER)
+    )
+    assert all(error_of(each, true).overall < 1e-6 for each in own)
+
+
+def test_a_product_is_named_for_its_own_module(tmp_path):
+    (phase,) = of_module(tmp_path, "self.linear(self.drop(x))").survey(tmp_path).phases
+    assert [site.names for site in phase.sites] == [["linear"]]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "config",
+    [
+        TWO_STACKS
+        | {"model_type": "whisper", "num_mel_bins": 8, "max_source_positions": 10}
+        | {"architectures": ["WhisperForConditionalGeneration"]},
+        {"model_type": "wav2vec2", "num_attention_heads": 2, "num_hidden_layers": 1}
+        | {"hidden_size": 16, "conv_dim": [4], "conv_stride": [999], "conv_kernel": [9]},
+        {"model_type": "clip", "text_config": LLAMA | {"eos_token_id": 2}, "vision_config": VISION},
+    ],
+    ids=lambda config: config["model_type"],
+)
+def test_the_inputs_that_a_refusal_suggests_fit_the_model(tmp_path, config):
+    wanted = scenario(tmp_path, config)
+    with pytest.raises(UsageError) as refusal:
+        TorchAdapter(wanted, HOST).survey(tmp_path)
+    typed = re.search("'model.inputs=(.*)'", str(refusal.value))[1].replace(":", ": ")
+    inputs = {name: Input(**keys) for name, keys in yaml.safe_load(typed).items()}
+    TorchAdapter(dataclasses.replace(wanted, inputs=inputs), HOST)._bench.try_inputs()
+
+
+def test_a_classifier_with_a_decoder_gets_the_end_token_that_it_reads(tmp_path):
+    config = TWO_STACKS | {"model_type": "bart", "architectures": ["BartForSequenceClassification"]}
+    TorchAdapter(scenario(tmp_path, config, batch=8), HOST)._bench.try_inputs()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["LlamaModel", "LlamaForCausalLM"])
+def test_a_decoders_forward_pass_is_surveyed_without_its_weights(tmp_path, monkeypatch, kind):
+    monkeypatch.delattr(Source, "load")
+    wanted = scenario(tmp_path, LLAMA | {"architectures": [kind]}, phases=[FORWARD])
+    (phase,) = TorchAdapter(wanted, HOST).survey(tmp_path).phases
+    assert (phase.name, bool(phase.sites)) == (FORWARD, True)
+
+
+@pytest.mark.slow
+def test_a_model_with_no_prompt_is_not_warned_of_one(tmp_path):
+    given = {"input_ids": Input([1, 9], "int64")}
+    for config, inputs in ((VISION | {"model_type": "vit"}, {}), (LLAMA, given)):
+        wanted = scenario(tmp_path, config, prompt=512, inputs=inputs)
+        assert TorchAdapter(wanted, HOST).survey(tmp_path).warnings == []
 
 
 def sizes(phase, task, *names):

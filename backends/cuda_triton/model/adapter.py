@@ -49,7 +49,7 @@ class TorchAdapter:
         with inference(), _explained():
             bench = self._bench if self._on_card else self._weightless(warnings)
             tallies = {phase: profiling.Tally(phase) for phase in self._phases(bench, warnings)}
-            if FORWARD in tallies:
+            if FORWARD in tallies and bench.device.type != "meta":
                 bench.try_inputs()
             steps = {
                 tally: bench.build(phase, Way(tally, capture=False)).step
@@ -115,16 +115,18 @@ class TorchAdapter:
 
     def _weightless(self, warnings: list[str]) -> Bench:
         """At the full lengths, and where the model allows it, with no memory for its tensors."""
-        if not self._source.has_inputs and self._lengths.prompt > _INTERPRETED.prompt:
+        if self._source.has_prompt and self._lengths.prompt > _INTERPRETED.prompt:
             warnings.append(
                 f"without a card, the proof runs at most {_INTERPRETED.prompt} tokens of a prompt, "
                 f"and {_INTERPRETED.steps} steps of decoding"
             )
         if not self._scenario.factory:
             bench = Bench(self._source.outline, self._source, torch.device("meta"), self._lengths)
+            decodes = not self._objection() and not decoding.objection(bench.model)
+            # Traced, since transformers then leaves out its checks of the inputs' values.
+            trial = None if decodes else bench.build(FORWARD, Way("eager"))
             with contextlib.suppress(Exception):  # It may branch on its data.
-                decodes = not self._objection() and not decoding.objection(bench.model)
-                bench.build(DECODE if decodes else FORWARD, Way()).step()
+                (trial or bench.build(DECODE, Way())).step()
                 try:
                     memory.require_room(bench.model, self._device)
                 except UsageError as error:

@@ -1,12 +1,14 @@
 """Each phase of a model on the scenario's inputs, run in a given way."""
 
 import functools
+import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable
-from dataclasses import astuple, dataclass
+from collections.abc import Callable, Iterator
+from dataclasses import astuple, dataclass, fields, is_dataclass
 from typing import Any
 
 import torch
+from torch.utils import _pytree as pytree
 
 from autoresearch.errors import UsageError
 from autoresearch.model.factory import Arguments
@@ -16,7 +18,7 @@ from autoresearch.text import in_one_line
 from . import decoding
 from .compiling import Way
 from .decoding import Context, Decoder, Prefill
-from .forward import Forward, tensors
+from .forward import Forward
 from .loading import Source
 
 _MOST_ROWS = 64
@@ -88,9 +90,13 @@ class Bench:
         except (UsageError, torch.OutOfMemoryError):
             raise
         except Exception as error:  # The model's own code, on inputs that the user chose.
+            inputs, mend = "its example inputs", "mend model.inputs, or what the factory returns"
+            if not self.source.has_inputs:
+                inputs, mend = "the inputs that were guessed", self.source.asking_for_inputs()
+            if re.search(r"\b(BFloat16|Half)\b", str(error)):
+                mend = f"if it cannot run in 16 bits, give model.dtype=float32; or else {mend}"
             raise UsageError(
-                f"the model fails on its example inputs ({in_one_line(error)}): mend model.inputs, "
-                "or what the factory returns"
+                f"the model fails on {inputs} ({in_one_line(error)}): {mend}"
             ) from None
 
     def objection(self) -> str | None:
@@ -197,12 +203,20 @@ def _spread(count: int, most: int) -> list[int]:
     return sorted({round(place * (count - 1) / (most - 1)) for place in range(most)})
 
 
+def _tensors(result: object) -> Iterator[torch.Tensor]:
+    for leaf in pytree.tree_leaves(result):
+        if isinstance(leaf, torch.Tensor):
+            yield leaf
+        elif is_dataclass(leaf):
+            yield from _tensors([getattr(leaf, each.name, None) for each in fields(leaf)])
+
+
 def _floats(result: object) -> list[torch.Tensor]:
-    found = [each for each in tensors(result) if each.is_floating_point() and each.numel()]
+    found = [each for each in _tensors(result) if each.is_floating_point() and each.numel()]
     if not found:
         raise UsageError(
             "the model returns no floating-point tensor, so its result cannot be checked: "
-            "return its scores, alone or in a tuple or a dict"
+            "return its scores, alone or in a tuple, a dict or a dataclass"
         )
     tables = [found[place] for place in _spread(len(found), _MOST_OUTPUTS)]
     tables = [each.reshape(-1, each.shape[-1] if each.ndim else 1) for each in tables]

@@ -36,7 +36,9 @@ class _Widened(TorchFunctionMode):
         if func in _CASTS:
             return args[0].to(self._wide)
         if getattr(func, "__name__", "") == "__get__":  # Such as `.shape`, which needs no copy.
-            return func(*args)
+            found = func(*args)
+            # An LSTM, for one, compares its input's dtype with its weights'.
+            return self._widen(found) if isinstance(found, torch.dtype) else found
         args, kwargs = pytree.tree_map(self._widen, (args, kwargs or {}))
         try:
             result = func(*args, **kwargs)

@@ -19,6 +19,7 @@ from autoresearch.task import Task
 
 from .forward import tensors
 from .launches import device_times
+from .patterns.nodes import is_relabelling
 from .sites import find_sites
 
 _NOMINAL = Ceilings(bytes_per_s=3e12, flops_per_s=6e14)
@@ -188,6 +189,8 @@ def _place(nodes: Sequence[fx.Node]) -> str:
     within = [node for node in nodes if node.meta.get("nn_module_stack")]
     if not within:
         return "forward"
+    # A view or a dropout before a product reads as much, but may be another module's.
+    within = [node for node in within if not is_relabelling(node)] or within
     node = max(within, key=lambda each: max(map(_size, _values(each.all_input_nodes)), default=0))
     path = list(node.meta["nn_module_stack"].values())[-1][0]
     words = re.findall(r"\w+", re.sub(r"slice\(.*?\)", "", path))
