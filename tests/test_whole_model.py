@@ -435,6 +435,13 @@ def test_a_model_that_does_not_fit_is_listed_but_not_searched(script, capfd):
     assert not (RUN / "trials.jsonl").exists()
 
 
+def test_an_original_too_vague_to_prove_much_is_named_with_its_likely_causes(script, monkeypatch):
+    script.sites = {"decode": [HEAD]}
+    monkeypatch.setattr("tests.scripted_model.OWN_ERROR", 0.5)
+    assert model() == 0
+    assert "random numbers" in summary(RUN)["warnings"][0]
+
+
 def test_the_backends_own_warnings_reach_the_record(script, monkeypatch):
     def sample(entrant, phase):
         warnings.warn("a library's chatter", stacklevel=1)

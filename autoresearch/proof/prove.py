@@ -71,7 +71,11 @@ def prove(
     proofs = [vetting.proof for vetting in vettings]
     for proof in proofs:
         if proof.checks and (own := proof.checks[0].own_error.overall) > accuracy.VAGUE:
-            noting.warning(f"in {proof.name} the original's own error is {own:.2g}: it hides much")
+            noting.warning(
+                f"in {proof.name} the original's own error is {own:.2g}, which would hide a wrong "
+                "kernel. If the model draws random numbers or changes its own state, tune a part "
+                "that does not; otherwise give a wider model.dtype"
+            )
     device = dataclasses.replace(device, versions=device.versions | stage.versions)
     elapsed_s = round(time.monotonic() - start, 3)
     return Proof(FORMAT, backend.name, device, scenario, proofs, noting.warnings, elapsed_s)
