@@ -427,6 +427,12 @@ def test_a_model_that_cannot_be_used(script, monkeypatch, error, cause, capfd):
     assert ["in refuse" in log for log in logs] == [True] * isinstance(error, ValueError)
 
 
+def test_a_model_with_nothing_to_tune_still_gets_its_warnings(script, capfd):
+    script.sites, script.too_large = {"forward": []}, "it takes 9 TB"
+    assert model() == 2
+    assert "warning: it takes 9 TB" in capfd.readouterr().out
+
+
 def test_a_model_that_does_not_fit_is_listed_but_not_searched(script, capfd):
     script.too_large = "it takes 9 TB"
     assert (model("--plan"), model()) == (0, 2)

@@ -41,14 +41,17 @@ def whole_model(source: str | None, arguments: Arguments) -> int:
         survey = known or _survey(settings.backend, settings.model, watch, path)
         trace = path / TRACE if (path / TRACE).is_file() else None
         Display().plan(wording.heading(survey, settings.model, trace), wording.plan(survey))
-        if not any(phase.sites for phase in survey.phases):
-            raise UsageError(
-                f"nothing in {settings.model.source} was recognised as a task that "
-                f"{settings.backend.name} has, so there is nothing to tune: `list` names the tasks"
-            )
-        if arguments.plan:
+        covered = any(phase.sites for phase in survey.phases)
+        if arguments.plan or not covered:  # Otherwise the search gives them.
             for warning in filter(None, [*survey.warnings, survey.too_large]):
                 Display().warning(warning)
+        if not covered:
+            raise UsageError(
+                f"nothing in {settings.model.source} was recognised as work for a kernel of "
+                f"{settings.backend.name}'s, so there is nothing to tune: the plan shows what "
+                "was left, and `list` names the tasks"
+            )
+        if arguments.plan:
             return
         if survey.too_large:
             raise UsageError(survey.too_large)

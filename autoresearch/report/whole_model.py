@@ -76,7 +76,7 @@ def details(proof: Proof) -> list[tuple[str, str]]:
             lines.append(("no time", f"in {phase.name}, for {skipped}. Go on with more minutes"))
     placements = (each for phase in proof.phases for each in phase.placements)
     if left := {each.workload for each in placements if each.fate is Fate.UNSEARCHED}:
-        mend = "a larger budget.minutes opens those that a kernel serves"
+        mend = "a larger budget opens those that a kernel serves"
         lines.append(("unsearched", f"{counted(len(left), 'workload')}: {mend}"))
     return lines
 
