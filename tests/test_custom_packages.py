@@ -122,6 +122,32 @@ for x, shift in ((x.double(), 3), (x, 3), (x, 5), (x.clone().requires_grad_(), 3
     wanted = x * weight * labels[:, None], labels + shift
     torch.testing.assert_close(compiled(x, labels, shift, weight), wanted)
 """
+GRADIENT = """
+import torch
+
+
+def slope(x, bias, gain):
+    with torch.enable_grad():
+        leaf = x.detach().requires_grad_()
+        (y,) = torch.autograd.grad(leaf.sin().sum(), leaf)
+    return y * gain if bias is None else y * gain + bias
+
+
+def example_inputs():
+    return torch.randn(8, 64), torch.randn(64), 2.0
+"""
+OTHER_INPUTS = """
+import torch
+from tuned_slope import slope
+
+x, bias, gain = torch.randn(2, 4, 64), torch.randn(64), torch.tensor(2.0, requires_grad=True)
+compiled = torch.compile(slope, fullgraph=True, backend="aot_eager")
+for own in (x, x[0]):
+    torch.testing.assert_close(compiled(own, bias, 2.0), own.cos() * 2 + bias)
+torch.testing.assert_close(slope(x, None, 2.0), x.cos() * 2)
+slope(x, bias, gain).sum().backward()
+torch.testing.assert_close(gain.grad, x.cos().sum())
+"""
 
 
 def defined(folder, backend, source, name="mine.py"):
@@ -190,6 +216,15 @@ def test_a_module_with_integers_and_a_constant_compiles_whole_on_either_path(tmp
     outcomes, said = checks(out, site := installed(out, tmp_path / "site"))
     assert (len(outcomes), set(outcomes.values())) == (6, {"PASSED"}), said
     done = without_us(site, "-c", COMPILED)
+    assert done.returncode == 0, done.stderr
+
+
+@pytest.mark.triton
+@pytest.mark.slow
+def test_the_fallback_takes_none_a_tensor_for_a_float_and_code_that_uses_autograd(tmp_path):
+    definition = defined(tmp_path, "cuda_triton", GRADIENT)
+    out = exported(run_of(tmp_path, "cuda_triton", definition, "def run(x, bias, gain): pass"))
+    done = without_us(out / "src", "-c", OTHER_INPUTS)
     assert done.returncode == 0, done.stderr
 
 

@@ -11,13 +11,18 @@ Shapes = list[tuple[Any, ...]]
 
 _LIBRARIES: list[torch.library.Library] = []
 """An operation lasts only as long as its library."""
+_AUTOGRAD = torch._C.DispatchKey.AutogradFunctionality
 
 
-def needs_gradient(*tensors: torch.Tensor) -> bool:
-    if torch.is_grad_enabled():
-        for tensor in tensors:
-            if tensor.requires_grad:
-                return True
+def needs_framework(arrays: tuple[object, ...], floats: tuple[object, ...]) -> bool:
+    """For a gradient, or for what the schema would refuse or convert, such as a bias of None."""
+    gradients = torch.is_grad_enabled()
+    for array in arrays:
+        if not isinstance(array, torch.Tensor) or (gradients and array.requires_grad):
+            return True
+    for number in floats:  # noqa: SIM110 (a generator costs each call more)
+        if number is None or isinstance(number, torch.Tensor):
+            return True
     return False
 
 
@@ -45,10 +50,12 @@ def register(
 
     def framework(given: tuple[Any, ...]) -> list[torch.Tensor]:
         device = _tensors(given)[0].device.type
-        if not torch.amp.is_autocast_available(device):
-            return _listed(module.fallback(*arguments(*given)))
-        with torch.autocast(device, enabled=False):  # As it is when a compiled graph runs.
-            return _listed(module.fallback(*arguments(*given)))
+        # A custom task may be written with autograd, which is off inside a compiled operation.
+        with torch._C._SetExcludeDispatchKeyGuard(_AUTOGRAD, False):
+            if not torch.amp.is_autocast_available(device):
+                return _listed(module.fallback(*arguments(*given)))
+            with torch.autocast(device, enabled=False):  # As it is when a compiled graph runs.
+                return _listed(module.fallback(*arguments(*given)))
 
     def real(*given: Any) -> Any:
         inputs = arguments(*given)
