@@ -26,6 +26,12 @@ rehearse = pytest.importorskip("autoresearch.backends.cuda_triton.custom.rehears
 pytestmark = [pytest.mark.triton, pytest.mark.usefixtures("surveying")]
 slow = pytest.mark.slow
 X = "r(16, 32)"
+CUSTOM_OP = """
+@torch.library.custom_op("mine::twice", mutates_args=())
+def twice(x: torch.Tensor) -> torch.Tensor:
+    return x * 2
+twice.register_fake(torch.empty_like)
+"""
 
 
 def file(arguments, result, examples=X, before=""):
@@ -124,6 +130,56 @@ FORMS = {
         file("x", "F.avg_pool1d(x, 3, 2)", "r(4, 33)"),
         "x[x_0,x_1] -> out[x_0,(x_1-1)//2]",
     ),
+    "a loop over one input's axis": (
+        file("a, b", "sum(a[:, t] * b[:, t] for t in range(a.shape[1]))", "r(4, 9), r(4, 9)"),
+        "a[a_0,9], b[a_0,9] -> out[a_0]",
+    ),
+    "a gather": (
+        file("x, i", "x.gather(1, i[:, None])", f"{X}, torch.randint(32, (16,))"),
+        "x[x_0,x_1], i[x_0] int64 -> out[x_0,1]",
+    ),
+    "a scatter along rows": (
+        file("x, i, y", "x.scatter_add(1, i, y)", f"{X}, torch.randint(32, (16, 2)), r(16, 2)"),
+        "x[x_0,x_1], i[x_0,2] int64, y[x_0,2] -> out[x_0,x_1]",
+    ),
+    "an index for each row": (
+        file(
+            "x, i", "x[torch.arange(len(i), device=x.device), i]", f"{X}, torch.randint(32, (16,))"
+        ),
+        "x[x_0,x_1], i[x_0] int64 -> out[x_0]",
+    ),
+    "a table as long as the input": (
+        file("x, table", "x * table[: len(x)]", f"{X}, {X}"),
+        "x[x_0,x_1], table[x_0,x_1] -> out[x_0,x_1]",
+    ),
+    "a longer table": (
+        file("x, table", "x * table[: x.shape[1]]", "r(2, 12, 16), r(64, 16)"),
+        "x[x_0,x_1,x_2], table[64,x_2] -> out[x_0,x_1,x_2]",
+    ),
+    "assignment under a mask": (
+        Case(
+            function("x, m", "y = x[:, :, None] * 2", "y[m] = 0", "return y"), f"{X}, {X} > 0"
+        ).source,
+        "x[x_0,x_1], m[x_0,x_1] bool -> out[x_0,x_1,1]",
+    ),
+    "a tuple for keywords, and a shape": (
+        file("x, shape, *, eps", "F.rms_norm(x, shape, eps=eps)", f"{X}, torch.Size([32]), 0.1"),
+        "x[x_0,32], shape=(32,), eps -> out[x_0,32]",
+    ),
+    "the bytes of integers": (
+        file("q", "q.view(torch.uint8) & 15", "torch.randint(1 << 30, (16, 8), dtype=torch.int32)"),
+        "q[q_0,q_1] int32 -> out[q_0,4*q_1] uint8",
+    ),
+    "beside a configuration and a main": (
+        "import torch\nclass Config:\n    cap = 3\ndef capped(x):\n"
+        "    return x.tanh() * Config.cap\ndef main():\n    pass\n"
+        "example_inputs = torch.randn(16, 32)\n",
+        "x[x_0,x_1] -> out[x_0,x_1]",
+    ),
+    "a cached example": (
+        file("x", "x * 2", "cached(16, 32)", "import functools\ncached = functools.cache(r)"),
+        "x[x_0,x_1] -> out[x_0,x_1]",
+    ),
 }
 
 
@@ -148,7 +204,7 @@ def test_each_form_of_file_is_a_task_that_its_own_code_passes(name):
         (file("x", "F.dropout(x, 0.1)"), "random"),
         (file("x", "x @ W", before="torch.manual_seed(0)\nW = r(32, 32).cuda()"), "random"),
         (file("x", "(-x * x - 1).sqrt()"), "undefined"),
-        (file("x", "x.to(torch.float8_e5m2).half()"), "disagrees"),
+        (file("x", "x * (2 if type(x) is torch.Tensor else 3)"), "disagrees"),
         (file("x", "x * 1e-9", f"{X}.float()"), None),
         (file("x, eps", "x / (x.abs() + 1 + eps)", f"{X}, 1e-9"), None),
     ],
@@ -169,6 +225,12 @@ def test_a_task_that_cannot_tell_right_from_wrong_is_flagged(source, kind):
         (file("x", "x * S", before="S = torch.ones(32)"), "mixes tensors of the host"),
         (file("x", "x.cpu().sin().to(x.device)"), "brings values to the host"),
         (file("x", "x @ x.T", before="@torch.autocast('cuda')"), "write the casts out"),
+        (file("x", "x * ones(32)", before="import functools\nones = functools.cache(r)"), "cache"),
+        (file("x", "x.view(torch.int16) & 1"), "a float's bits"),
+        (Case(function("x", "assert x.is_cuda"), X).source, "`assert x.is_cuda` needs a card"),
+        (Case(function("x", "assert x.dim() == 3"), X).source, "`assert x.dim() == 3` fails"),
+        (Case("class Model(torch.autograd.Function): pass", X).source, "= Model.apply`"),
+        (file("x", "twice(x)", before=CUSTOM_OP), "defines a `torch.library` operation"),
         (file("x", "3.0"), "it returns a float"),
         (file("x", "x * 2", f"{X}.double()"), "add task.dtype=float32"),
         (file("xs", "xs[0] + xs[1]", f"[[{X}, {X}]]"), "`xs` is a list"),
@@ -231,6 +293,32 @@ def test_a_kernel_must_deal_with_what_is_not_finite_in_the_example(value):
     assert rig.complaint(workload, rig.fused(workload, cleaned, "x"))
     (x,) = draws(workload, "normal")
     assert [differences(torch, x, y) > 0 for y in (x.clone(), x.nan_to_num())] == [False, True]
+
+
+@slow
+def test_a_kernel_may_not_leave_out_a_cast_to_8_bits():
+    cast = ".to(torch.float8_e4m3fn)"
+    workload = rig.workload_of(file("x", f"(x.float().tanh() * 99){cast}.bfloat16()"), "bfloat16")
+    assert workload.definition.flaws == ()
+    assert rig.complaint(workload, rig.fused(workload)) is None
+    assert rig.complaint(workload, rig.fused(workload, cast, ""))
+
+
+@slow
+@pytest.mark.parametrize(
+    "write",
+    [
+        "x.index_copy(0, i, y)",
+        "x.index_put((i,), y)",
+        "x.clone().scatter_(0, i[:, None].expand_as(y), y)",
+    ],
+)
+def test_any_of_the_values_that_are_written_to_one_place_may_stay(write):
+    workload = rig.workload_of(file("x, i, y", write, f"r(50, 32), torch.randperm(50)[:16], {X}"))
+    run = rig.eager(workload)
+    assert workload.definition.flaws == ()
+    assert rig.complaint(workload, lambda x, i, y: run(x, i.flip(0), y.flip(0))) is None
+    assert rig.complaint(workload, lambda x, i, y: run(x, i.flip(0), y))
 
 
 def test_work_is_counted_at_any_size_and_dtype():

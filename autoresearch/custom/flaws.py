@@ -94,7 +94,8 @@ class Trial:
             yield Flaw(
                 "undefined",
                 f"{share:.0%} of an output is NaN, overflows {self.workload.dtype} or hangs on a "
-                "rounding, for inputs like the examples: scale them, or use a wider task.dtype",
+                "rounding or a repeated index, for inputs like the examples: scale them, or use a "
+                "wider task.dtype",
             )
             return
         for operand, errors in zip(

@@ -49,6 +49,7 @@ class PlainSurvey:
         whole = self._in_users_module("{}")
         trace = self._operations.load(lambda: whole).trace(self._forms)
         self._check_outputs(trace)
+        self._operations.load(lambda: whole).trace(self._forms)  # A second call shows a cache.
         tail = self._tail(_UNPACKED[trace.container])
         baselines = user_file.baselines(self._bare.source, tail, self._backend)
         self._bare = replace(self._bare, baselines=baselines)
@@ -56,15 +57,15 @@ class PlainSurvey:
             self._warnings += self._reading.rehearse(baselines[0], self._forms)
         operation = self._operations.load(lambda: eager_run(baselines[0]))
         prober = Prober(operation.trace, self._names, self._forms)
-        plain = self._planned(prober.varied(), operation, trace)
-        if not self._is_small(plain):
-            return self._untried(plain)
-        plain = self._with_domains(plain)
-        if not all(self._runs(case) for case in self._cases(plain)):
-            plain = self._planned(prober.fixed(), operation, trace)
+        # A trace takes sizes that real arrays do not, as in `x[torch.arange(len(y)), y]`.
+        together = functools.partial(prober.varied, together=True)
+        for shapes in (prober.varied, together, prober.fixed):
+            plain = self._planned(shapes(), operation, trace)
             if not self._is_small(plain):
                 return self._untried(plain)
             plain = self._with_domains(plain)
+            if all(self._runs(case) for case in self._cases(plain)):
+                break
         plain = self._loosened(with_scales(plain, self._trial))
         plain = replace(plain, separable=self._is_separable(plain))
         flaws = self._flaws(plain, self._in_users_module(_UNPACKED[trace.container]))

@@ -56,7 +56,8 @@ class Prober:
     def fixed(self) -> Shapes:
         return self._shapes([])
 
-    def varied(self) -> Shapes:
+    def varied(self, *, together: bool = False) -> Shapes:
+        """If `together`, equally long axes never change apart."""
         groups = collections.defaultdict(list)
         for at, blank in self._blanks.items():
             for axis, extent in enumerate(blank.shape):
@@ -65,7 +66,7 @@ class Prober:
         chosen: list[_Variable] = []
         left: dict[int, list[_Place]] = {}
         for extent, places in groups.items():
-            parts = self._parts(extent, places)
+            parts = [tuple(places)] if together else self._parts(extent, places)
             found = self._added(chosen, [dict.fromkeys(part, 1) for part in parts])
             if len(found) < len(parts):  # They may be tied by more than equality, as by a slice.
                 found = self._added(chosen, [dict.fromkeys(sum(parts, ()), 1)]) or found
@@ -83,7 +84,12 @@ class Prober:
         """The smallest sets of these equally long axes that can change by themselves."""
 
         def moves(part: Sequence[_Place]) -> bool:
-            return self._doubled(dict.fromkeys(part, 1), extent) is not None
+            trace = self._doubled(dict.fromkeys(part, 1), extent)
+            if trace is None or (trace.outputs != self._own.outputs and len(part) == len(places)):
+                return trace is not None
+            # One that can only grow is just left over past the end of a loop, a slice or an index.
+            shorter = (frozenset((at, n) for at in part) for n in (extent - 1, extent // 2))
+            return any(map(self._traced, shorter))
 
         parts: list[tuple[_Place, ...]] = []
         counts = range(1, len(places))
@@ -126,7 +132,9 @@ class Prober:
         failing, least = 0, own // step
         while least - failing > 1:  # Most run at once at the very least.
             middle = (failing + least) // 2 if failing else 1
-            failing, least = (failing, middle) if runs(middle * step) else (middle, least)
+            # A length of 1 may run only since it broadcasts.
+            works = runs(middle * step) and runs(max(middle * step, 2))
+            failing, least = (failing, middle) if works else (middle, least)
         most = None if runs(own + _FAR * step) else 2 * own
         size = replace(variable.size, step=step, least=least * step, most=most)
         return replace(variable, size=size)

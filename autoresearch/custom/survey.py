@@ -3,6 +3,7 @@
 import ast
 import dataclasses
 import os
+import re
 import traceback
 from pathlib import Path
 from typing import Any
@@ -24,6 +25,9 @@ from autoresearch.dtypes import DTYPES
 from autoresearch.errors import Rejection, UsageError
 from autoresearch.text import in_one_line
 
+_ASKS = re.compile(r"is_cuda|cuda\.is_available|['\"]cuda['\"]")
+_NO_CARD = re.compile(r"CUDA|NVIDIA|accelerator")
+
 
 class Survey:
     def __init__(self, backend: Backend) -> None:
@@ -44,7 +48,16 @@ class Survey:
         except (Exception, SystemExit) as error:
             frames = traceback.extract_tb(error.__traceback__)
             lines = [f.lineno for f in frames if f.filename == f"{module_name(source)}.py"]
-            return f"{f'line {lines[-1]}: ' if lines else ''}{in_one_line(error)}"
+            if not lines or not lines[-1]:
+                return in_one_line(error)
+            line = source.split("\n")[lines[-1] - 1].strip()
+            if _needs_a_card(line, error):
+                return (
+                    f"line {lines[-1]}: `{line}` needs a card, but the file is surveyed on the "
+                    'host: do without it. Only `device="cuda"`, `.to("cuda")` and `.cuda()` work'
+                )
+            reason = in_one_line(error) if str(error) else f"`{line}` fails"
+            return f"line {lines[-1]}: {reason}"
 
     def _define(
         self, path: Path, source: str, dtype: str | None, usual_dtype: str, name: str | None
@@ -84,6 +97,11 @@ class Survey:
         floats = [o for o in trial.workload.array_inputs if trial.workload.dtype_of(o) in DTYPES]
         flaws = list(trial.flaws()) or trial.ignored(floats)
         return dataclasses.replace(definition, flaws=tuple(flaws))
+
+
+def _needs_a_card(line: str, error: BaseException) -> bool:
+    asserted = isinstance(error, AssertionError) and line.startswith("assert")
+    return bool(_ASKS.search(line) if asserted else _NO_CARD.search(str(error)))
 
 
 def _missing(error: ModuleNotFoundError, path: Path) -> str:

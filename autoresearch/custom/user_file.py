@@ -5,6 +5,7 @@ import inspect
 import keyword
 import re
 from collections.abc import Callable, Mapping, Sequence
+from inspect import Parameter
 from typing import Any
 
 import numpy as np
@@ -21,6 +22,7 @@ from autoresearch.task import Task
 _OPERATIONS = ("operation", "Model", "run", "forward", "model", "module")
 _EXAMPLES = ("example_inputs", "get_inputs", "inputs")
 _BASELINE = "baseline"
+_VARIADIC = (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD)
 _OF_A_KERNEL_FILE = {*CONTRACT, "INCUMBENT"}
 # What `run` in `best.py` needs beside its arguments.
 _RESERVED = "torch mx np math float int isinstance repr tuple winner always_kernel run".split()
@@ -40,6 +42,7 @@ def chosen(namespace: Mapping[str, Any], name: str | None) -> str:
     tasks = [key for key in own if is_written(namespace[key])]
     usual = [key for key in _OPERATIONS if callable(namespace.get(key))][:1]
     public = [key for key in own if key not in (*_EXAMPLES, "get_init_inputs") and key[0] != "_"]
+    public = [key for key in public if _takes_inputs(namespace[key])]
     found = [key for key in tasks if not inspect.isabstract(namespace[key])] or tasks
     if len(found := found or usual or public) == 1:
         return found[0]
@@ -48,6 +51,13 @@ def chosen(namespace: Mapping[str, Any], name: str | None) -> str:
     raise UsageError(
         f"it defines {', '.join(found)}: name one `operation`, or add task.function={found[-1]}"
     )
+
+
+def _takes_inputs(value: Callable[..., object]) -> bool:
+    """A configuration's class does not, nor does a `main()`."""
+    if isinstance(value, type):
+        return any("__call__" in vars(base) for base in value.__mro__)
+    return not inspect.isfunction(value) or bool(inspect.signature(value).parameters)
 
 
 def is_written(value: object) -> bool:
@@ -62,7 +72,8 @@ def plain_file(namespace: dict[str, Any], operation: str) -> UserFile:
         )
     own = namespace[operation]
     function = getattr(own, "forward", own.__call__ if isinstance(own, type) else own)
-    parameters = _parameters(function, unbound=isinstance(own, type))
+    kinds = _parameters(function, unbound=isinstance(own, type))
+    parameters = [name for name, kind in kinds.items() if kind not in _VARIADIC]
     keywords: list[str] = []
 
     def examples() -> list[tuple[str, object]]:
@@ -72,6 +83,9 @@ def plain_file(namespace: dict[str, Any], operation: str) -> UserFile:
             return [(name, _plain(given[name])) for name in keywords]
         values = given if isinstance(given, tuple | list) else [given]
         names = [*parameters, *(f"input{at}" for at in range(len(parameters), len(values)))]
+        reached = list(kinds.values())[: len(values)]
+        if Parameter.KEYWORD_ONLY in reached and Parameter.VAR_POSITIONAL not in reached:
+            keywords[:] = names[: len(values)]
         return list(zip(names, map(_plain, values), strict=False))
 
     def call(names: Sequence[str]) -> str:
@@ -139,9 +153,10 @@ def _plain(value: object) -> object:
     return value.item() if isinstance(value, np.generic) else value
 
 
-def _parameters(function: Callable[..., object], *, unbound: bool) -> list[str]:
+def _parameters(function: Callable[..., object], *, unbound: bool) -> dict[str, object]:
+    """The kind of each."""
     try:
         given = list(inspect.signature(function).parameters.values())[unbound:]
     except (TypeError, ValueError):  # Some of a framework's own functions have none.
-        return []
-    return [each.name for each in given if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)]
+        return {}
+    return {each.name: each.kind for each in given}

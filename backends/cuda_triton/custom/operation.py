@@ -88,6 +88,12 @@ class TorchOperation:
                 f"a shape or a branch in it depends on its inputs' values ({error.func}), so a "
                 "call would wait for the device and cannot be timed: use masks and torch.where"
             ) from None
+        used = tensors([result, [step.operands for step in tape.steps]])
+        if any(getattr(each, "fake_mode", fake) is not fake for each in used):
+            raise UsageError(
+                "it keeps a tensor from one call for the next, as a cache does: compute that in "
+                "each call, or make it an input or a module's buffer"
+            )
         return _Recorded(tape, inputs, result)
 
 
@@ -117,7 +123,14 @@ class _Player:
         # Real strides may differ from those of the trace.
         operation = torch.reshape if step.name in ("view", "_unsafe_view") else step.operation
         if step.name == "view" and isinstance(args[1], torch.dtype):
-            raise UsageError("it reinterprets a tensor's bits, which float64 cannot follow")
+            if _kind(args[0].dtype) or _kind(args[1]):
+                raise UsageError(
+                    "it reinterprets a float's bits, which float64 cannot follow: use arithmetic, "
+                    "such as `log2`, `floor` and `exp2`"
+                )
+            return args[0].contiguous().view(args[1])
+        if steps.is_quantising(step):
+            operation = functools.partial(_quantised, step)
         if self.jitter is None:
             return operation(*args, **kwargs)
         if step.name in _SORTS and args[0].is_floating_point():
@@ -132,6 +145,8 @@ class _Player:
                 torch.Tensor, lambda x: x if x is written else self._moved(x, before), args
             )
         result = operation(*args, **kwargs)
+        if (adding := steps.as_addition(step)) and result.is_floating_point():
+            _spoil_collisions(result, adding, args)
         if not steps.is_exact(step):
             for real, fake in zip(tensors(result), step.results, strict=False):
                 if kind := _kind(fake.dtype):
@@ -167,6 +182,20 @@ class _Player:
         if isinstance(value, torch.Tensor) and not isinstance(recorded, FakeTensor):
             return value.detach().to(self.device, _wide(value.dtype), copy=True)
         return value
+
+
+def _quantised(step: Step, *args: Any, **kwargs: Any) -> torch.Tensor:
+    wide: torch.Tensor = step.operation(*args, **kwargs)
+    return wide.copy_(wide.float().to(step.results[0].dtype).float())
+
+
+def _spoil_collisions(result: torch.Tensor, adding: steps.Adding, args: Sequence[Any]) -> None:
+    """Of unequal values that are written to one place, PyTorch may keep any."""
+    *where, values = args[1 : 3 if isinstance(args[1], list | tuple) else 4]
+    counts, sums, squares = (adding(torch.zeros_like(result), *where, values**n) for n in range(3))
+    # They are all equal only if both their mean and their mean square are the result's.
+    equal = sums.isclose(counts * result, TIE, 0) & squares.isclose(counts * result**2, TIE, 0)
+    result.masked_fill_(~equal & (counts > 1), torch.nan)
 
 
 def _require_pure(recorded: _Recorded) -> None:

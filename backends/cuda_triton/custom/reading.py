@@ -1,6 +1,7 @@
 """A user's PyTorch file: its example inputs, and a module's state as further inputs."""
 
 import contextlib
+import functools
 import inspect
 import random
 from collections.abc import Callable, Iterator, Sequence
@@ -48,7 +49,7 @@ class TorchOperations:
 
     def read(self, file: UserFile) -> Reading:
         operation, notes = file.namespace[file.operation], list(_warnings())
-        inputs = _examples(file.examples)
+        inputs = _examples(file.examples, file.namespace)
         count = len(inputs)
         if not isinstance(operation, torch.nn.Module | type):
             return Reading(
@@ -56,6 +57,7 @@ class TorchOperations:
             )
         making = file.operation
         if isinstance(operation, type):
+            _require_module(operation)
             making += _arguments(operation, file.namespace)
         built: list[torch.nn.Module] = []
 
@@ -63,7 +65,7 @@ class TorchOperations:
             built[:] = [eval(making, file.namespace)]
             return _state(built[0])
 
-        inputs += _examples(state, of_module=True)
+        inputs += _examples(state, file.namespace, of_module=True)
         attributes = [name for name, _ in inputs[count:]]
 
         def call(names: Sequence[str]) -> str:
@@ -96,6 +98,13 @@ def _warnings() -> Iterator[str]:
             "the file turns TF32 on for products, but the baselines and the kernel are held to "
             "float32, so your own code may be faster than either"
         )
+
+
+def _require_module(kind: type) -> None:
+    if not issubclass(kind, torch.nn.Module):
+        name = kind.__name__
+        mend = f"{name}.apply" if issubclass(kind, torch.autograd.Function) else f"{name}(...)"
+        raise UsageError(f"{name} is no nn.Module: write `operation = {mend}`")
 
 
 def _arguments(kind: type, namespace: dict[str, Any]) -> str:
@@ -154,8 +163,13 @@ def _prelude(
     return "\n".join(lines)
 
 
-def _examples(make: Callable[[], _Named], *, of_module: bool = False) -> _Named:
+def _examples(
+    make: Callable[[], _Named], namespace: dict[str, Any], *, of_module: bool = False
+) -> _Named:
     named, samples = _sampled(make) or (None, None)
+    for each in namespace.values():
+        if isinstance(each, functools._lru_cache_wrapper):
+            each.cache_clear()  # It would hand out the fake tensors again.
     if named is None or samples is None:
         named = make()
         samples = [value for _, value in named if isinstance(value, torch.Tensor)]
@@ -163,7 +177,7 @@ def _examples(make: Callable[[], _Named], *, of_module: bool = False) -> _Named:
     return [
         (name, _example(value, next(each), name if of_module else None))
         if isinstance(value, torch.Tensor)
-        else (name, value)
+        else (name, tuple(value) if isinstance(value, torch.Size) else value)
         for name, value in named
     ]
 

@@ -19,6 +19,8 @@ from .tape import tensors
 _FILE = "<operation>"
 _ASKS = re.compile(r"is_available|is_cuda|device_count|device\.type")
 """Such code would take another path on a real card."""
+_REGISTERS = re.compile(r"^@(\w+\.)*(custom_op|triton_op)\(", re.MULTILINE)
+"""Each load of such a file would also free the last one's operation, which is still in use."""
 _NO_AUTOCAST = ".*CUDA is not available.*Disabling"
 _FROM_DATA = (torch.tensor, torch.as_tensor, torch.asarray, torch.Tensor.new_tensor)
 _INDEXING = (torch.Tensor.__getitem__, torch.Tensor.__setitem__)
@@ -28,6 +30,11 @@ _LEAVES = "brings values to the host, so a call would wait for the card: keep th
 
 def rehearse(source: str, forms: Sequence[object]) -> list[str]:
     """Warnings about the eager baseline `source`. It raises if that could not run on a card."""
+    if _REGISTERS.search(source):
+        raise UsageError(
+            "it defines a `torch.library` operation, whose steps cannot be followed: take the "
+            "decorator off, and call the plain function"
+        )
     if _ASKS.search(source):
         return []
     stage = _Stage(source.split("\n"))

@@ -1,6 +1,7 @@
 """What each ATen operation costs, and where a kernel that does its work may round."""
 
 import math
+from collections.abc import Callable
 
 import torch
 from torch.utils.flop_counter import flop_registry
@@ -21,6 +22,13 @@ _EXACT = frozenset(
 _COPIES = ("_to_copy", "copy")
 _ALONG_AN_AXIS = ("softmax", "cumsum", "cumprod", "logcumsumexp")
 
+Adding = Callable[..., torch.Tensor]
+_ADDITIONS: dict[str, Adding] = {
+    "index_copy": torch.index_add,
+    "index_put": lambda *args: torch.ops.aten.index_put(*args, True),
+    "scatter": torch.scatter_add,
+}
+
 
 def is_exact(step: Step) -> bool:
     name = step.name.removesuffix("_")
@@ -29,6 +37,24 @@ def is_exact(step: Step) -> bool:
         return source == target or (source.is_floating_point and target.itemsize > source.itemsize)
     views = step.operation.is_view or torch.Tag.inplace_view in step.operation.tags
     return bool(views) or name in _EXACT
+
+
+def is_quantising(step: Step) -> bool:
+    """A cast to an 8-bit float is meant, as `round` is. A kernel may not leave it out."""
+    target = step.results[0].dtype
+    casts = step.name.removesuffix("_") in _COPIES
+    return casts and target.is_floating_point and target.itemsize == 1
+
+
+def as_addition(step: Step) -> Adding | None:
+    """For a step that overwrites indexed places with an array's values: one that adds them."""
+    name = step.name.removesuffix("_")
+    if name not in _ADDITIONS or "reduce" in step.kwargs:
+        return None
+    if name == "index_put":
+        accumulates = any(step.args[3:])
+        return None if accumulates or step.args[2].numel() == 1 else _ADDITIONS[name]
+    return _ADDITIONS[name] if isinstance(step.args[3], torch.Tensor) else None
 
 
 def is_product(step: Step) -> bool:

@@ -16,6 +16,7 @@ from .hosting import OnHost
 
 # Probing sizes fails on purpose, and often.
 logging.getLogger("torch._subclasses.fake_tensor").setLevel(logging.CRITICAL)
+_PUTS = (torch.ops.aten.index_put, torch.ops.aten.index_put_)
 
 
 @dataclass(frozen=True)
@@ -72,10 +73,22 @@ class _Recorder(DispatchMode):
         self._tape = tape
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func.overloadpacket in _PUTS:
+            _check_masks(*args[:2])
         result = func(*args, **(kwargs or {}))
         if tensors(result):
             self._tape.steps.append(Step(func, args, kwargs or {}, result))
         return result
+
+
+def _check_masks(target: torch.Tensor, indices: Sequence[torch.Tensor | None]) -> None:
+    """A fake tensor takes a mask of any shape, so their sizes would seem independent."""
+    axis = 0
+    for index in indices:
+        if index is None or index.dtype != torch.bool:
+            axis += 1
+        elif index.shape != target.shape[axis : (axis := axis + index.dim())]:
+            raise IndexError(f"a mask of {list(index.shape)} indexes {list(target.shape)}")
 
 
 def tensors(tree: object) -> list[torch.Tensor]:
