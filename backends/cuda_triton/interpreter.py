@@ -27,6 +27,12 @@ from .failures import classify
 from .standin import StandIn
 
 _TF32_BITS = np.uint32(0xFFFFE000)
+_FLOAT8 = {
+    tl.float8e4nv: ml_dtypes.float8_e4m3fn,
+    tl.float8e5: ml_dtypes.float8_e5m2,
+    tl.float8e4b8: ml_dtypes.float8_e4m3fnuz,
+    tl.float8e5b16: ml_dtypes.float8_e5m2fnuz,
+}
 _AS_IN_NUMPY = (
     "acos acosh asin asinh atan atan2 atanh ceil copysign cos cosh exp exp2 expm1 floor fmod hypot "
     "isinf isnan log log10 log1p log2 nextafter pow signbit sin sinh sqrt tan tanh trunc"
@@ -56,7 +62,7 @@ class InterpreterRuntime:
         StandIn().imitate(traits | {"processors": 2}, gfx)
         _excuse_other_languages()
         np.seterr(all="ignore")
-        _mend_bfloat16()
+        _mend_narrow_floats()
         _mend_loop_bounds()
         _mend_scalar_masks()
         _imitate_tf32()
@@ -98,17 +104,24 @@ def _excuse_other_languages() -> None:
     extensions.skip_launches(excuse)
 
 
-def _mend_bfloat16() -> None:
-    """The interpreter computes on bfloat16's raw bits. Give it a real bfloat16 type."""
+def _mend_narrow_floats() -> None:
+    """The interpreter computes on bfloat16's raw bits, and rounds wrongly to it and to float8."""
     numpy_type, convert = interpreter._get_np_dtype, interpreter._convert_float
 
     def mended_type(kind: Any) -> Any:
         return np.dtype(ml_dtypes.bfloat16) if kind.scalar == tl.bfloat16 else numpy_type(kind)
 
     def mended_convert(data: Any, source: Any, target: Any, rounding: Any) -> Any:
-        if tl.bfloat16 in (source, target) and not (source.is_fp8() or target.is_fp8()):
-            return data.astype(mended_type(target))
-        return convert(data, source, target, rounding)
+        if not {source, target} & {tl.bfloat16, *_FLOAT8} or tl.float8e4b15 in (source, target):
+            return convert(data, source, target, rounding)
+        exact = data.view(_FLOAT8.get(source, data.dtype)).astype(np.float64)
+        if kind := _FLOAT8.get(target):  # A card saturates.
+            most = float(ml_dtypes.finfo(kind).max)
+            exact = np.asarray(exact.clip(-most, most))
+        rounded = exact.astype(kind or mended_type(target))
+        if rounding is not None and rounding.name == "RTZ":
+            rounded.view(f"u{rounded.itemsize}")[abs(rounded.astype(np.float64)) > abs(exact)] -= 1
+        return rounded
 
     memory = interpreter._interpreter
 
