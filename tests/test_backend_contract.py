@@ -126,6 +126,13 @@ def test_a_failure_gets_the_same_status_everywhere(examiner, worker, body, statu
     assert (caught.value.status, words in caught.value.message) == (status, True), caught.value
 
 
+def test_best_py_leaves_to_the_framework_what_is_no_array(examiner):
+    lab = examiner.lab
+    guard = lab.backend.export_guard(WORKLOAD, lab.device)
+    exec(f"import functools\n{lab.backend.framework_import}\n{guard}", names := {})
+    assert [names["_accepts"](given, None) for given in (None, 1.0, [1.0])] == [False] * 3
+
+
 def test_it_is_timed_exactly_when_it_has_a_device(examiner, worker):
     lab = examiner.lab
     contender, deal = Contender(lab, worker, plain(lab)), lab.deal(WORKLOAD)

@@ -93,6 +93,6 @@ class CpuC(Backend):
     def export_guard(self, workload: Task, device: Device) -> str:
         return (
             "def _accepts(array, dtype):\n"
-            "    return array.dtype == dtype and array.flags.c_contiguous "
-            "and array.flags.aligned\n"
+            "    typed = isinstance(array, np.ndarray) and array.dtype == dtype\n"
+            "    return typed and array.flags.c_contiguous and array.flags.aligned\n"
         )

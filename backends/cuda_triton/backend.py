@@ -232,7 +232,8 @@ def _is_tuned_card(index):
 
 def _accepts(array, dtype):
     return (
-        array.is_cuda
+        isinstance(array, torch.Tensor)
+        and array.is_cuda
         and array.dtype == dtype
         and array.is_contiguous()
         and array.data_ptr() % 16 == 0

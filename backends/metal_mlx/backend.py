@@ -125,7 +125,8 @@ class MetalMlx(Backend):
     def export_guard(self, workload: Task, device: Device) -> str:
         return (
             "def _accepts(array, dtype):\n"
-            "    return array.dtype == dtype and mx.metal.is_available()\n"
+            "    typed = isinstance(array, mx.array) and array.dtype == dtype\n"
+            "    return typed and mx.metal.is_available()\n"
         )
 
     def device_info(self) -> Mapping[str, Any]:
