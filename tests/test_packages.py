@@ -135,6 +135,22 @@ def test_two_builds_of_one_name_load_side_by_side_and_an_edited_one_does_not(tmp
     assert "do not match the digest" in without_us(tmp_path / "site", "-c", script, *builds).stderr
 
 
+@pytest.mark.triton
+@pytest.mark.slow
+def test_an_upgraded_package_does_not_get_the_last_ones_compiled_graph(tmp_path):
+    script = (
+        "import torch, tuned_reduce\n"
+        "compiled = torch.compile(lambda x: torch.ops.tuned_reduce.reduce(x), fullgraph=True)\n"
+        "print(compiled(torch.ones(1, 3)).item())"
+    )
+    for op, answer in (("sum", "3.0"), ("max", "1.0")):
+        winner = won("cuda_triton", "reduce", "resident.py", op=op)
+        out = exported(finished_run(tmp_path / op, "cuda_triton", H100, winner))
+        site = installed(out, tmp_path / f"{op}-site")
+        done = without_us(site, "-c", script, TORCHINDUCTOR_CACHE_DIR=str(tmp_path / "cache"))
+        assert done.stdout.strip() == answer, done.stderr
+
+
 CUDA_CPP = """
 import torch, tuned_rmsnorm as ops
 

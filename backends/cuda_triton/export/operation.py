@@ -40,7 +40,7 @@ def register(
 ) -> Any:
     """Defines `name`, which is `function`, and returns the opaque operation that it is to call.
 
-    That one's name has the `build` in it, since torch.compile's caches know it by name alone.
+    torch.compile's caches know an operation by name alone, so that one's has the `build` in it.
     `arguments` adds the built-in constants to those of the schema. `dtypes` are the tuned ones of
     the input tensors and of the outputs, whose `shapes` follow from the inputs'.
     """
@@ -78,6 +78,8 @@ def register(
         return packed([result.new_empty(result.shape) for result in framework(given)])
 
     _build_original(module)
+    if build not in torch.compiler.config.cache_key_tag:  # For a graph that holds the public name.
+        torch.compiler.config.cache_key_tag += f":{build}"
     namespace, _, public = name.partition("::")
     opaque = f"{public}_{build}"
     _LIBRARIES.append(library := torch.library.Library(namespace, "FRAGMENT"))
