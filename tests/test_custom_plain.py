@@ -134,6 +134,10 @@ FORMS = {
         file("a, b", "sum(a[:, t] * b[:, t] for t in range(a.shape[1]))", "r(4, 9), r(4, 9)"),
         "a[a_0,9], b[a_0,9] -> out[a_0]",
     ),
+    "an axis that is summed in three groups": (
+        file("x", "x.view(len(x), 3, -1).amax(2).sum(1)", "r(4, 9)"),
+        "x[x_0,x_1] -> out[x_0]",
+    ),
     "a gather": (
         file("x, i", "x.gather(1, i[:, None])", f"{X}, torch.randint(32, (16,))"),
         "x[x_0,x_1], i[x_0] int64 -> out[x_0,1]",

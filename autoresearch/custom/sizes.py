@@ -88,7 +88,7 @@ class Prober:
             if trace is None or (trace.outputs != self._own.outputs and len(part) == len(places)):
                 return trace is not None
             # One that can only grow is just left over past the end of a loop, a slice or an index.
-            shorter = (frozenset((at, n) for at in part) for n in (extent - 1, extent // 2))
+            shorter = (frozenset((at, extent - n) for at in part) for n in _steps(extent))
             return any(map(self._traced, shorter))
 
         parts: list[tuple[_Place, ...]] = []
@@ -126,9 +126,7 @@ class Prober:
         def runs(value: int) -> bool:
             return self._at([variable], {variable.size.name: value}) is not None
 
-        divisors = (step for step in range(1, min(own, 1 << 16)) if own % step == 0)
-        steps = itertools.islice(divisors, _MOST_STEPS)
-        step = next((s for s in steps if all(runs(own + n * s) for n in (1, 2, 3))), own)
+        step = next((s for s in _steps(own) if all(runs(own + n * s) for n in (1, 2, 3))), own)
         failing, least = 0, own // step
         while least - failing > 1:  # Most run at once at the very least.
             middle = (failing + least) // 2 if failing else 1
@@ -271,3 +269,9 @@ def _times(factor: int, text: str) -> str:
 
 def _over(divisor: int) -> str:
     return "" if divisor == 1 else f" // {divisor}"
+
+
+def _steps(extent: int) -> Iterator[int]:
+    """By which an axis of this length might change."""
+    divisors = (step for step in range(1, min(extent, 1 << 16)) if extent % step == 0)
+    return itertools.islice(divisors, _MOST_STEPS)
