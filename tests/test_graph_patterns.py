@@ -82,6 +82,7 @@ FEW_ROWS = {
     "matmul": (lambda x, w, u, g: x @ w.T + g, [f"{LINEAR} bias"]),
     "addmm": (lambda x, w, u, g: torch.addmm(g, x[0], w), [f"{LINEAR} bias plain"]),
     "scaled addmm": (lambda x, w, u, g: torch.addmm(g, x[0], w, alpha=2), []),
+    "beside a dunder": (lambda x, w, u, g: f.linear(x, w).max() * g.__eq__(1), [LINEAR]),
     "strided weight": (lambda x, w, u, g: f.linear(x, w[::2]), []),
     "computed weight": (lambda x, w, u, g: f.linear(x, w * g), []),
     "bias by row": (lambda x, w, u, g: f.linear(x, w) + g[:, None], [LINEAR]),

@@ -202,7 +202,9 @@ def written(node: Node) -> set[int]:
 def reshaped(node: Node) -> set[int]:
     """The storages of a tensor whose sizes or strides it changes in place."""
     operator = getattr(torch.ops.aten, name(node), None) if name(node).endswith("_") else None
-    forms = [getattr(operator, each) for each in operator.overloads()] if operator else []
+    if not isinstance(operator, OpOverloadPacket):  # `__eq__` finds the namespace's own method.
+        return set()
+    forms = [getattr(operator, each) for each in operator.overloads()]
     in_place = any(torch.Tag.inplace_view in form.tags for form in forms)
     return storages(*node.all_input_nodes) if in_place else set()
 
