@@ -83,7 +83,7 @@ def test_the_key_is_a_literal_path_that_reaches_the_workers(tmp_path, monkeypatc
     monkeypatch.chdir(tmp_path)
     name, backends = "my ${build}, [2]='x'", []
     overrides = parse(
-        ["task=quant_matmul", "backend=cuda_triton", f"backend.ggml={name}"]
+        ["task=quant_matmul", "task.dtype=fp32", "backend=cuda_triton", f"backend.ggml={name}"]
     ).overrides
     launch(lambda values, _: backends.append(config.build(values).backend), [], overrides)
     assert backends[0].environment(None)[FOLDER] == str(Path.cwd() / name)

@@ -56,11 +56,16 @@ def name(page):
 @pytest.mark.parametrize("page", list(filter(commands, PAGES)), ids=name)
 def test_commands_name_real_keys(page):
     for words in commands(page):
-        arguments = parse(words[: words.index(">")] if ">" in words else words)
+        arguments = parse(on_its_backend(words[: words.index(">")] if ">" in words else words))
         needs_files = arguments.has("task.path") or "task=kernelbench" in words or arguments.flags
         if arguments.command in ("search", "check") and arguments.has("task") and not needs_files:
             overrides = [each for each in arguments.overrides if key_of(each) != "backend.ggml"]
             launch(lambda values, _: config.build(values), [], config.with_backend(overrides))
+
+
+def on_its_backend(words):
+    needs_card = re.search(NOT_FOR_CPU_C, " ".join(words)) and not parse(words).has("backend")
+    return [*words, "backend=cuda_triton"] if needs_card else words
 
 
 def run(words, folder):
@@ -68,9 +73,7 @@ def run(words, folder):
     arguments = parse(words)
     if arguments.command in ("search", "model") and not arguments.plan:
         words = [*words, f"budget.trials={9 if arguments.tokens else 3}"]  # One for each shape.
-    if re.search(NOT_FOR_CPU_C, " ".join(words)) and not arguments.has("backend"):
-        words = [*words, "backend=cuda_triton"]
-    done = cli(*words, cwd=folder, AUTORESEARCH_LIBRARY=str(folder / "library"))
+    done = cli(*on_its_backend(words), cwd=folder, AUTORESEARCH_LIBRARY=str(folder / "library"))
     assert done.returncode == 0, (words, done.stdout, done.stderr)
     if output:
         (folder / output).write_text(done.stdout)
