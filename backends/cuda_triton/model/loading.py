@@ -2,9 +2,7 @@
 
 import dataclasses
 import importlib.util
-import inspect
 import sys
-from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -14,12 +12,9 @@ from autoresearch.errors import UsageError, unknown
 from autoresearch.model.factory import Arguments
 from autoresearch.model.scenario import Input, Scenario
 
-from . import factory, memory
+from . import factory, guessing, memory
 
 _SEED = 0
-_ANY, _EXAMPLE_TOKENS = Input([8, 1024]), 64
-_SAMPLES = 160_000
-"""Ten seconds of speech."""
 
 
 def is_transformers(module: object) -> bool:
@@ -99,7 +94,7 @@ class Source:
         if self.has_inputs or not is_transformers(model):
             return False
         return model.main_input_name == "input_ids" or (
-            model.can_generate() and not _has_decoder(model)
+            model.can_generate() and not guessing.has_decoder(model)
         )
 
     def load(self) -> Any:
@@ -134,86 +129,32 @@ class Source:
         if is_transformers(model := self.outline):
             # Dynamo cannot trace a growing cache on the meta device.
             if model.can_generate() or (
-                device.type == "meta" and "use_cache" in _parameters(model)
+                device.type == "meta" and "use_cache" in guessing.parameters(model)
             ):
                 named.setdefault("use_cache", False)
-            if self.has_prompt and _has_decoder(model):
-                _end_once(named["input_ids"], getattr(model.config, "eos_token_id", None))
+            if self.has_prompt and guessing.has_decoder(model):
+                guessing.end_once(named["input_ids"], getattr(model.config, "eos_token_id", None))
         return (), named
 
     def asking_for_inputs(self) -> str:
         """With the model's own arguments, and the likeliest shapes."""
-        model = self.outline
+        model, scenario = self.outline, self.scenario
         if is_transformers(model):
-            names = [model.main_input_name]
-            if _parameters(model).keys() >= set(both := ["input_ids", "pixel_values"]):
-                names = both
-            inputs = self._likely(names, min(self.scenario.prompt, _EXAMPLE_TOKENS))
+            inputs = guessing.for_transformers(model, scenario.batch, scenario.prompt)
         else:
-            needed = (name for name, each in _parameters(model).items() if _is_needed(each))
-            inputs = dict.fromkeys([*needed] or ["x"], _ANY)
-        example = ",".join(f"{name}:{_as_typed(each)}" for name, each in inputs.items())
+            inputs = guessing.for_any_module(model)
         return (
             "return them from a factory, or give each argument's own shape, as in "
-            f"'model.inputs={{{example}}}'"
+            f"'model.inputs={guessing.as_override(inputs)}'"
         )
 
     def _usual_inputs(self, prompt: int) -> dict[str, Input]:
         model = self.outline
         main = model.main_input_name if is_transformers(model) else ""
-        if main == "input_ids" or (main == "pixel_values" and not _has_decoder(model)):
-            return self._likely([main], prompt)
+        if main == "input_ids" or (main == "pixel_values" and not guessing.has_decoder(model)):
+            return guessing.likely(model, [main], self.scenario.batch, prompt)
         kind = type(model).__name__
         raise UsageError(f"the inputs of {kind} are not known: {self.asking_for_inputs()}")
-
-    def _likely(self, names: list[str], tokens: int) -> dict[str, Input]:
-        """For a model of transformers'."""
-        if _has_decoder(self.outline) and "decoder_input_ids" in _parameters(self.outline):
-            names = [*names, "decoder_input_ids"]
-        config, batch = self.outline.config, self.scenario.batch
-        return {name: _likely_input(name, config, batch, tokens) for name in names}
-
-
-def _likely_input(name: str, config: Any, batch: int, tokens: int) -> Input:
-    match name:
-        case "input_ids" | "decoder_input_ids":
-            words = getattr(config.get_text_config(), "vocab_size", 2)
-            return Input([batch, tokens], "int64", words)
-        case "pixel_values":
-            vision = getattr(config, "vision_config", None) or getattr(config, "encoder", config)
-            size = getattr(vision, "image_size", None) or 224
-            sides = [size, size] if isinstance(size, int) else list(size)
-            return Input([batch, getattr(vision, "num_channels", 3), *sides])
-        case "input_features":  # As Whisper's, which halves its frames.
-            frames = 2 * getattr(config, "max_source_positions", 1500)
-            return Input([batch, getattr(config, "num_mel_bins", 80), frames])
-        case "input_values":
-            return Input([batch, _SAMPLES])
-    return _ANY
-
-
-def _as_typed(wanted: Input) -> str:
-    integers = f",dtype:{wanted.dtype},high:{wanted.high}" if wanted.dtype else ""
-    return f"{{shape:[{','.join(map(str, wanted.shape))}]{integers}}}"
-
-
-def _end_once(ids: torch.Tensor, end: object) -> None:
-    """The classifiers of BART and T5 read the last such token, and want as many in each row."""
-    if isinstance(end, int):
-        ids.masked_fill_(ids == end, abs(end - 1))
-        ids[:, -1] = end
-
-
-def _parameters(model: Any) -> Mapping[str, inspect.Parameter]:
-    return inspect.signature(model.forward).parameters
-
-
-def _is_needed(each: inspect.Parameter) -> bool:
-    return each.default is each.empty and each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)
-
-
-def _has_decoder(model: Any) -> bool:
-    return bool(model.config.is_encoder_decoder)
 
 
 def _generator() -> torch.Generator:
