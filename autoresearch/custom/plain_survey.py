@@ -49,7 +49,8 @@ class PlainSurvey:
         whole = self._in_users_module("{}")
         trace = self._operations.load(lambda: whole).trace(self._forms)
         self._check_outputs(trace)
-        self._operations.load(lambda: whole).trace(self._forms)  # A second call shows a cache.
+        # A second call shows a cache. It needs a new load, since each remembers its traces.
+        self._operations.load(lambda: whole).trace(self._forms)
         tail = self._tail(_UNPACKED[trace.container])
         baselines = user_file.baselines(self._bare.source, tail, self._backend)
         self._bare = replace(self._bare, baselines=baselines)

@@ -85,8 +85,10 @@ class Prober:
 
         def moves(part: Sequence[_Place]) -> bool:
             trace = self._doubled(dict.fromkeys(part, 1), extent)
-            if trace is None or (trace.outputs != self._own.outputs and len(part) == len(places)):
-                return trace is not None
+            if trace is None:
+                return False
+            if trace.outputs != self._own.outputs and len(part) == len(places):
+                return True
             # One that can only grow is just left over past the end of a loop, a slice or an index.
             shorter = (frozenset((at, extent - n) for at in part) for n in _steps(extent))
             return any(map(self._traced, shorter))
