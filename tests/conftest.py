@@ -69,6 +69,7 @@ def scripted_search(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("autoresearch.search.session.Lab", scripted_judge.Lab)
     monkeypatch.setattr("autoresearch.search.session.Examiner", scripted_judge.Examiner)
+    monkeypatch.setattr(CpuC, "admit", lambda *_: None)  # The scripted device has every dtype.
     monkeypatch.setattr("autoresearch.report.chart.progress_chart", lambda *_: b"")
     monkeypatch.setattr("signal.signal", lambda *_: None)
 

@@ -131,7 +131,7 @@ def test_a_run_that_dies_is_not_left_saying_that_it_runs(monkeypatch):
 @pytest.mark.parametrize(
     "words",
     [
-        ["seed=7", "task.cols=11", "budget.trials=2", "judge.deterministic=true"],
+        ["seed=7", "task.dtype=float16", "budget.trials=2", "judge.deterministic=true"],
         ["task.rows=[4,8]", "llm.extra={stop:'a, b',top_k:1}", "llm.templates=a ${b}"],
         ["task.shapes=[{rows:2},{rows:3,cols:5}]"],
     ],

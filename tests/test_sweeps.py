@@ -271,8 +271,6 @@ def test_the_manuals_commands(tmp_path, monkeypatch, line):
     if "optuna" in line and not HAS_OPTUNA:
         pytest.skip("needs the optuna extra")
     monkeypatch.setattr(scripted_judge, "speed_of", lambda _: 2)
-    # The scripted device has every dtype.
-    monkeypatch.setattr("autoresearch.backends.cpu_c.backend.CpuC.admit", lambda *_: None)
     words = [word for word in shlex.split(line) if not re.match("hydra.launcher|budget", word)]
     assert main([*words, "budget.trials=1"]) == 0
     (folder,) = (tmp_path / "sweeps").iterdir()
