@@ -134,12 +134,12 @@ def test_a_deep_model_is_compiled_without_its_calls_being_printed(tmp_path, monk
     monkeypatch.setattr(
         "torch._inductor.ir.ExternKernel.__str__", lambda _: printed.append(1) or ""
     )
-    monkeypatch.setattr("torch._inductor.config.cpp.vec_isa_ok", False)  # Probing takes a minute.
-    monkeypatch.setattr("torch._inductor.config.force_disable_caches", True)
     monkeypatch.setattr("torch._inductor.graph.log.info", lambda _, *args: list(map(str, args)))
     for name in [each for each in lowerings if str(each).startswith("autoresearch.")]:
         monkeypatch.delitem(lowerings, name)  # Only the first meeting with each is logged.
-    with inference():
+    settings = {"cpp.vec_isa_ok": False, "force_disable_caches": True}  # Probing takes a minute.
+    # Not by monkeypatch, whose undoing deletes the setting for later tests.
+    with inference(), torch._inductor.config.patch(settings):
         adapter._bench.build(DECODE, Way.of_kit(kit, DECODE, inductor=True)).step()
     assert (sum(piece.calls for piece in kit.pieces.values()), printed) == (5 * 16 + 1, [])
 
