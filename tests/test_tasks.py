@@ -245,3 +245,13 @@ def test_fallbacks_serve_what_kernels_do_not():
 def test_an_odd_head_has_no_variant_that_rotates_it():
     step = USUAL["attention_step"].with_option("rope", "none").resized({"head_dim": 33})
     assert {variant.rope for variant in step.variants()} == {"none"}
+
+
+def test_caches_that_a_kernel_changes_count_for_more_memory():
+    """At 8 GiB of caches, one checked call of `attention_step` fills an 80 GB card."""
+    sizes = {"batch": 2049, "heads": 8, "kv_heads": 8, "seq": 1024, "head_dim": 128}
+    changed, read = (
+        referee.memory_needed(config.default_task(name, "cuda_triton", **sizes))
+        for name in ("attention_step", "decode_attention")
+    )
+    assert read < 80e9 < changed

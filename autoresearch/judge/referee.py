@@ -19,6 +19,8 @@ from autoresearch.task import Array, Operand, Scalar, Task
 
 # Between them, the judge, the baseline and the candidate hold the arrays this many times.
 _COPIES = 8
+# A mutable input is a result too, and the library is given a copy of its own.
+_MORE_IF_MUTABLE = 4
 
 
 @dataclass(frozen=True)
@@ -54,7 +56,9 @@ def memory_needed(workload: Task) -> int:
     )
     at_once = sum(math.prod(workload.shape(o)[o in chunked :]) for o in workload.outputs)
     wide = 16 * undivided if workload.outputs[0].axes else 0
-    return _COPIES * workload.bytes + wide + workload.working_bytes * at_once
+    mutable = sum(workload.bytes_of(each) for each in workload.array_inputs if each.mutable)
+    copies = _COPIES * workload.bytes + _MORE_IF_MUTABLE * mutable
+    return copies + wide + workload.working_bytes * at_once
 
 
 class Referee:
