@@ -14,6 +14,7 @@ from autoresearch.export.destination import MANIFEST
 from autoresearch.kernel import Candidate, Kernel
 from autoresearch.model.record import Fate, PhaseProof, Placement, Proof
 from autoresearch.model.scenario import Scenario
+from autoresearch.packages import bundle
 from autoresearch.packages.copies import foreign, redirected
 from autoresearch.store.folder import RunFolder
 from autoresearch.trial import Status, Verdict
@@ -217,6 +218,15 @@ def test_it_names_what_it_needs_and_nothing_of_ours(
     (operation,) = json.loads((out / "record.json").read_text())["operations"]
     assert operation["device"] == dataclasses.asdict(device)
     assert operation["shapes"][0]["measurement"]["speedup"]["ratio"] == 2
+
+
+@pytest.mark.parametrize("rival", ["Liger", "torch.compile"])
+def test_its_checks_need_the_library_that_its_speedup_is_against(tmp_path, monkeypatch, rival):
+    monkeypatch.setattr(bundle, "_providers", lambda: {"liger_kernel": ["liger-kernel"]})
+    winner = won("cuda_triton", "rmsnorm", "resident.py", 2, rival)
+    out = exported(finished_run(tmp_path / "run", "cuda_triton", H100, winner))
+    assert ("liger-kernel" in (out / "checks/requirements.txt").read_text()) == (rival == "Liger")
+    assert "liger" not in (out / "pyproject.toml").read_text()
 
 
 def test_only_our_name_as_a_name_is_redirected():

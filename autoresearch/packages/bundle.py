@@ -136,9 +136,10 @@ class Bundle:
         return copied | data | {path: copies.redirected(text) for path, text in own.items()}
 
     def _check_imports(self) -> set[str]:
-        """A baseline's are left out: the benchmark says when one is not installed."""
+        """Of the baselines, only those that the recorded speedups are against."""
         code = [path for path in self._checks if path.endswith(".py")]
-        needed = (self._checks[path] for path in code if not path.startswith("baselines/"))
+        needed = [self._checks[path] for path in code if not path.startswith("baselines/")]
+        needed += [copies.redirected(rival.source) for f in self.functions for rival in f.rivals]
         return copies.foreign(needed) - {path.partition("/")[0] for path in code}
 
     def _check_requirements(self) -> set[str]:

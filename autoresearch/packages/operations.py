@@ -39,6 +39,10 @@ class Function:
         return self.record.name
 
     @property
+    def rivals(self) -> list[Kernel]:
+        return [each for each in self.baselines if each.name in _rivals(self.record.shapes)]
+
+    @property
     def definition(self) -> Definition | None:
         return self.workload.definition if isinstance(self.workload, CustomTask) else None
 
@@ -110,17 +114,20 @@ def _function(name: str, winners: list[Winner], backend: Backend, say: Say) -> F
         header += ["", shape.label, outcome(shape)]
     for warning in workload.warnings:
         say(f"warning: {name}: {warning}")
-    rivals = {shape.measurement.baseline for shape in shapes if shape.measurement}
     baselines = [
         each
         for each in catalogue.baselines(backend, workload)
-        if each.name in rivals or not each.incumbent
+        if each.name in _rivals(shapes) or not each.incumbent
     ]
     titles = [each.name for each in baselines]
     needs_device = backend.needs_device(kernel.source)
     record = Operation(name, device, needs_device, titles, shapes, workload.warnings)
     source = best.file_text(kernel, backend, [printable(line) for line in header])
     return Function(record, workload, source, baselines)
+
+
+def _rivals(shapes: list[Shape]) -> set[str]:
+    return {shape.measurement.baseline for shape in shapes if shape.measurement}
 
 
 def _code(text: str) -> str:
