@@ -1,5 +1,6 @@
 """torch tensors, as the engine uses them."""
 
+import os
 from collections.abc import Sequence
 
 import array_api_compat.torch
@@ -9,7 +10,7 @@ from autoresearch.backend import Layout
 
 from . import driver
 
-_MOST_PINNED = 1 << 31
+_MOST_PINNED = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 8
 
 
 class TorchArrays:
