@@ -22,6 +22,8 @@ from . import steps
 from .tape import Step, Tape, faking, recording, tensors
 
 _TF32 = 2.0**-10
+_NARROW = 100
+"""A convolution's terms over its results. Past this, cuDNN's serial float64 sums take seconds."""
 _SORTS, _FAR = ("sort", "topk"), 1e200
 """These may order zeros and infinities in any way, so for them those stand a little inside."""
 
@@ -131,6 +133,8 @@ class _Player:
             return args[0].contiguous().view(args[1])
         if steps.is_quantising(step):
             operation = functools.partial(_quantised, step)
+        if step.name == "convolution" and steps.terms(step) > _NARROW * step.results[0].numel():
+            operation = functools.partial(_without_cudnn, step)
         if self.jitter is None:
             return operation(*args, **kwargs)
         if step.name in _SORTS and args[0].is_floating_point():
@@ -187,6 +191,14 @@ class _Player:
 def _quantised(step: Step, *args: Any, **kwargs: Any) -> torch.Tensor:
     wide: torch.Tensor = step.operation(*args, **kwargs)
     return wide.copy_(wide.float().to(step.results[0].dtype).float())
+
+
+def _without_cudnn(step: Step, *args: Any, **kwargs: Any) -> Any:
+    usual, torch.backends.cudnn.enabled = torch.backends.cudnn.enabled, False
+    try:
+        return step.operation(*args, **kwargs)
+    finally:
+        torch.backends.cudnn.enabled = usual
 
 
 def _spoil_collisions(result: torch.Tensor, adding: steps.Adding, args: Sequence[Any]) -> None:
