@@ -25,6 +25,8 @@ DTYPES = {
     "bfloat16": DType(2, 2.0**-7, (2 - 2.0**-7) * 2.0**127, 1e-30),
     "float32": DType(4, 2.0**-23, (2 - 2.0**-23) * 2.0**127, 1e-30),
 }
+TF32 = "tf32"
+"""No array's format, but an arithmetic with a tolerance and a ceiling of its own."""
 
 _INTEGERS = {"bool": 1, "uint8": 1, "int8": 1, "int16": 2, "int32": 4, "uint32": 4, "int64": 8}
 BYTES = {name: kind.bytes for name, kind in DTYPES.items()} | _INTEGERS

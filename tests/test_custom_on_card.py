@@ -39,3 +39,10 @@ def test_both_baselines_pass_and_are_timed(triton_examiner, surveyor, name, dtyp
     baseline = triton_examiner.baseline(example(definition, triton_examiner.lab.backend))
     print(name, baseline.libraries)
     assert [each.name for each in baseline.libraries if each.time_us] == ["eager", "torch.compile"]
+
+
+def test_a_float32_convolution_has_the_ceiling_of_tf32(triton_examiner):
+    lab = triton_examiner.lab
+    if lab.device.traits["capability"] < 90:
+        pytest.skip("TF32 may be no faster here")
+    assert lab.ceilings("tf32").flops_per_s > 2 * lab.ceilings("float32").flops_per_s

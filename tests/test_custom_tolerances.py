@@ -35,3 +35,4 @@ def test_in_float32_only_a_convolution_may_use_tf32():
     convolution = rig.workload_of(CASES["conv_block"].source, "float32")
     coarse = "self.conv(x)", "self.conv(x.half().float())"
     assert rig.complaint(convolution, rig.fused(convolution, *coarse)) is None
+    assert (product.ceiling_dtype, convolution.ceiling_dtype) == ("float32", "tf32")

@@ -14,7 +14,7 @@ from autoresearch.backend import Arrays, Backend, Run
 from autoresearch.custom import drawing, tolerance
 from autoresearch.custom.definition import EAGER, NAME, Definition, Input, Plain
 from autoresearch.custom.source import executed, needed_for
-from autoresearch.dtypes import DTYPES
+from autoresearch.dtypes import DTYPES, TF32
 from autoresearch.kernel import Kernel
 from autoresearch.loader import Loaded
 from autoresearch.operations import Blank, Jitter, Operation
@@ -35,7 +35,7 @@ _RAGGED = (33, 13, 19, 11, 23, 17, 29)
 _LONG_ROW, _LONG, _PAST_A_GRID = 781, 4097, 70001
 _MOST_ROWS = 131
 """An interpreter takes as long over a short row as over a long one."""
-_TF32 = Tolerance("tf32", "TF32 in convolutions, which the framework itself uses", headroom=3)
+_TF32 = Tolerance(TF32, "TF32 in convolutions, which the framework itself uses")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -123,6 +123,10 @@ class PlainTask(CustomTask):
     @property
     def tolerance(self) -> Tolerance | None:
         return _TF32 if self.plain.tf32 else None
+
+    @property
+    def ceiling_dtype(self) -> str:
+        return TF32 if self.plain.tf32 and self.dtype == "float32" else self.dtype
 
     @property
     def longest_sum(self) -> int:

@@ -9,7 +9,7 @@ import psutil
 import torch
 
 from autoresearch.backend import Ceilings, Device
-from autoresearch.dtypes import DTYPES
+from autoresearch.dtypes import DTYPES, TF32
 
 from . import driver
 
@@ -64,15 +64,21 @@ def measure_ceilings(dtype: str) -> Ceilings:
     source = torch.randn(size // 4, device="cuda")
     target = torch.empty_like(source)
     bandwidth = 2 * source.nbytes / _best_seconds(lambda: target.copy_(source))
-    rate = _matrix_rate(dtype)
+    rate = _tf32_rate() if dtype == TF32 else _matrix_rate(dtype)
     if dtype == "float32":
         # Three TF32 products make one of float32 accuracy, and may beat the plain units.
-        torch.set_float32_matmul_precision("high")
-        rate = max(rate, _matrix_rate(dtype) / 3)
-        torch.set_float32_matmul_precision("highest")
+        rate = max(rate, _tf32_rate() / 3)
     source = target = torch.empty(0)
     torch.cuda.empty_cache()
     return Ceilings(bandwidth, rate)
+
+
+def _tf32_rate() -> float:
+    torch.set_float32_matmul_precision("high")
+    try:
+        return _matrix_rate("float32")
+    finally:
+        torch.set_float32_matmul_precision("highest")
 
 
 def _matrix_rate(dtype: str) -> float:
