@@ -1,5 +1,6 @@
 """What the engine may expect of any backend, asked of each in the same words."""
 
+import contextlib
 import pickle
 from statistics import median
 
@@ -7,7 +8,7 @@ import pytest
 
 from autoresearch import catalogue
 from autoresearch.cli import config
-from autoresearch.errors import Rejection, UsageError
+from autoresearch.errors import Rejection, TooLarge, UsageError
 from autoresearch.export.best import standalone
 from autoresearch.judge.contender import Contender, new_shift
 from autoresearch.judge.screen import screen
@@ -69,6 +70,9 @@ def test_its_device_is_described_and_admits_what_fits(examiner):
     lab.admit(WORKLOAD)
     with pytest.raises(UsageError, match="cannot fit in memory"):
         lab.admit(WORKLOAD.resized({"rows": 1 << 40}))
+    half = WORKLOAD.resized({"rows": lab.device.memory_bytes // WORKLOAD.bytes * 5 // 2})
+    with pytest.raises(TooLarge) if lab.device.timed else contextlib.nullcontext():
+        lab.admit(half)
 
 
 def test_a_correct_kernel_builds_and_passes_watched_unwatched_and_exported(examiner, worker):

@@ -89,7 +89,9 @@ class Lab:
                 f"{self.backend.name} has no {workload.dtype} on {device.name}: "
                 f"use task.dtype={' or '.join(device.dtypes)}"
             )
-        if (needed := memory_needed(workload)) > device.memory_bytes:
+        # Without the device only miniatures are judged, and its own size is merely compiled.
+        needed = memory_needed(workload) if device.timed else workload.bytes
+        if needed > device.memory_bytes:
             raise TooLarge(
                 f"{workload.label} cannot fit in memory: judging it takes {needed / 1e9:.3g} GB, "
                 f"and {device.memory_bytes / 1e9:.3g} GB are free; use smaller sizes",

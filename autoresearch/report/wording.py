@@ -154,9 +154,9 @@ def details(findings: Findings) -> list[tuple[str, str]]:
             lines.append(("overlap", _OVERLAP))
     if findings.library_calls:
         share = measured and measured.own_share
-        split = "not measured" if share is None else f"{share:.1%}"
+        split = "not measured" if share is None else f"{share:.1%} of the time"
         left = ", ".join(findings.library_calls)
-        lines.append(("own share", f"{split} of the time; it leaves the rest to {left}"))
+        lines.append(("own share", f"{split}; it leaves the rest to {left}"))
     if findings.peak_bytes is not None:
         repeats = "bit-identical" if findings.bit_identical else "not bit-identical"
         lines.append(("memory", f"{findings.peak_bytes / 1e6:.4g} MB a call; repeats {repeats}"))
