@@ -54,7 +54,8 @@ CASES = {
     "module": (MODULE, "r(16, 32, dtype=mx.float32),", ("Norm(48)", "Norm(48, 1e-3)")),
     "scatter": (
         function("x, w, rows", "y = w.at[rows].add(x)", "y[0] = 0", "return {'y': y}"),
-        "r(16, 32), r(24, 32), mx.random.randint(0, 24, (16,))",
+        # In float16 MLX rounds after each addition, which only the library's allowance admits.
+        "r(16, 32, dtype=mx.float32), r(24, 32, dtype=mx.float32), mx.random.randint(0, 24, (16,))",
         (".add(", ".maximum("),
     ),
 }
