@@ -346,6 +346,32 @@ def test_a_miniature_keeps_its_rows_beside_fixed_weights_and_has_few_short_ones(
     assert short.miniature().sizes == {"x_0": 131, "x_1": 3}
 
 
+@pytest.mark.parametrize(
+    "dtype", ["bool", *(pytest.param(d, marks=slow) for d in ("long", "half"))]
+)
+def test_a_mask_gets_empty_and_full_rows_along_each_axis(dtype):
+    examples = f"r(64, 96), (torch.rand(64, 96) < 0.5).{dtype}()"
+    mean = "(x * mask).sum(1) / mask.sum(1).clamp(min=1)"
+    workload = rig.workload_of(file("x, mask", mean, examples))
+    masks = {each: draws(workload, each)[1] != 0 for each in DISTRIBUTIONS}
+    for axis in (0, 1):
+        empty = [each for each, mask in masks.items() if not mask.any(axis).all()]
+        assert len(empty) == 1
+        assert sorted([*empty, *(e for e, mask in masks.items() if mask.all(axis).any())]) == [
+            "large",
+            "small",
+        ]
+
+
+@slow
+def test_a_mask_gets_no_empty_row_where_the_operation_has_no_result():
+    examples = "r(64, 96), torch.rand(64, 96) < 0.2"
+    weights = "x.masked_fill(mask, -torch.inf).softmax(-1)"
+    workload = rig.workload_of(file("x, mask", weights, examples))
+    assert not any(draws(workload, each)[1].all(1).any() for each in DISTRIBUTIONS)
+    assert workload.plain.inputs[0].domain.low is None
+
+
 def test_drawn_inputs_keep_what_the_operation_needs_of_them():
     examples = "r(99, 8).abs() + 0.1, torch.randint(99, (64,)), torch.tensor([0, 9, 30, 64])"
     workload = rig.workload_of(

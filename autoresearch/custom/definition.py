@@ -28,6 +28,8 @@ class Domain:
     large: float = 1.0
     small: float = 1e-3
     """How many times the example's values the large and the small ones are."""
+    whole_rows: bool = False
+    """Whether a row may be `special` throughout, or nowhere."""
 
 
 @dataclass(frozen=True)

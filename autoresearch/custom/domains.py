@@ -24,6 +24,12 @@ def choices_for_scalar(value: float) -> list[Domain]:
 
 
 def choices_for_array(sample: Array, dtype: str) -> list[Domain]:
+    choices = _choices_of_values(sample, dtype)
+    masks = [each for each in choices if each.special is not None and np.ndim(sample) > 1]
+    return [*(replace(each, whole_rows=True) for each in masks), *choices]
+
+
+def _choices_of_values(sample: Array, dtype: str) -> list[Domain]:
     flat = np.ravel(sample).astype(np.float64)
     if dtype == "bool":
         share = min(max(float(flat.mean()), 0.0), 1.0)

@@ -8,6 +8,8 @@ from autoresearch.judge.values import NORMAL
 from autoresearch.task import Array, Sizes, Values, evaluate_axis
 
 _FINEST_SHARE = 1 << 16
+_WHOLE_ROWS = {"small": True, "large": False}
+"""By distribution, whether the first row is special. Chance seldom empties or fills a row."""
 
 
 def scalar(values: Values, domain: Domain) -> float:
@@ -36,11 +38,8 @@ def array(values: Values, one: Input, sizes: Sizes) -> Array:
     if domain.order == "ascending":
         drawn = xp.sort(drawn)
     if domain.special is not None:
-        chance = values.integers((count,), 0, _FINEST_SHARE - 1, "int32")
-        special = float(domain.special)
-        drawn[chance < domain.special_share * _FINEST_SHARE] = (
-            special if one.dtype in DTYPES else int(special)
-        )
+        special = float(domain.special) if one.dtype in DTYPES else int(float(domain.special))
+        drawn[xp.reshape(_special_places(values, domain, shape), (count,))] = special
     return values.stored(xp.reshape(drawn, shape), one.dtype)
 
 
@@ -62,6 +61,17 @@ def nudged(one: Input, element: float, sizes: Sizes) -> float:
         return low if element - low > high - element else high
     moved = element + math.copysign(4 * domain.spread, domain.mean - element)
     return min(max(moved, _or(domain.low, moved)), _or(domain.high, math.inf))
+
+
+def _special_places(values: Values, domain: Domain, shape: tuple[int, ...]) -> Array:
+    chance = values.integers(shape, 0, _FINEST_SHARE - 1, "int32")
+    places = chance < domain.special_share * _FINEST_SHARE
+    axes = [axis for axis, length in enumerate(shape) if length > 1]
+    # An input's only row stays mixed, or it would mask all that the distribution is there to try.
+    if domain.whole_rows and values.distribution in _WHOLE_ROWS and len(axes) > 1:
+        for axis in axes:
+            places[(*[slice(None)] * axis, 0, ...)] = _WHOLE_ROWS[values.distribution]
+    return places
 
 
 def _floats(values: Values, one: Input, count: int) -> Array:
