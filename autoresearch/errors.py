@@ -1,9 +1,13 @@
 """The two failures that are not faults of ours: the user's set-up, and a kernel."""
 
 import difflib
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from typing import TYPE_CHECKING
 
 from autoresearch.trial import Status
+
+if TYPE_CHECKING:
+    from autoresearch.task import Task
 
 
 class UsageError(Exception):
@@ -13,9 +17,9 @@ class UsageError(Exception):
 class TooLarge(UsageError):
     """A workload cannot be judged in the memory that the device has free."""
 
-    def __init__(self, message: str, free_bytes: int) -> None:
+    def __init__(self, message: str, fits: Callable[["Task"], bool]) -> None:
         super().__init__(message)
-        self.free_bytes = free_bytes
+        self.fits = fits
 
 
 class Rejection(Exception):

@@ -12,8 +12,9 @@ import numpy as np
 import pytest
 
 from autoresearch.backend import Device
+from autoresearch.cli import config
 from autoresearch.cli.main import main
-from autoresearch.errors import Rejection
+from autoresearch.errors import Rejection, TooLarge
 from autoresearch.judge import lab
 from autoresearch.judge.examiner import Examiner
 from autoresearch.kernel import Candidate, Kernel
@@ -190,6 +191,16 @@ def test_what_is_too_large_or_too_many_is_left_out(model, monkeypatch):
     assert model() == 0
     assert [each["sizes"]["n"] for each in summary(RUN)["workloads"]] == [16, 8]
     assert [each["names"] for each in summary(RUN)["model"]["not_covered"]] == [["w4000"], ["w4"]]
+
+
+@pytest.mark.parametrize(("timed", "fits"), [(True, False), (False, True)])
+def test_a_refusal_tells_what_else_fits_as_the_judge_would(timed, fits):
+    small, large = (Softmax(rows=rows, cols=64, dtype="float32") for rows in (64, 1024))
+    device = dataclasses.replace(scripted_judge.Lab.device, timed=timed, memory_bytes=small.bytes)
+    judge = SimpleNamespace(device=device, backend=config.backends()["cpu_c"])
+    with pytest.raises(TooLarge) as refusal:
+        lab.Lab.admit(judge, large)
+    assert (refusal.value.fits(small), refusal.value.fits(large)) == (fits, False)
 
 
 def test_names_stay_text(model, capfd):

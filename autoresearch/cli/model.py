@@ -14,7 +14,6 @@ from autoresearch.cli.scenario import source_of
 from autoresearch.cli.search import search
 from autoresearch.cli.whole_model import whole_model
 from autoresearch.errors import TooLarge, UsageError
-from autoresearch.judge.referee import memory_needed
 from autoresearch.model.inventory import Inventory, Operation
 from autoresearch.model.survey import survey
 from autoresearch.report import model as wording
@@ -118,11 +117,10 @@ def _tune(
         return succeeded(run_job(values | {"task": task}, own, path, arguments, inventory))
     except TooLarge as error:
         # Only now is the device known, and nothing has been written yet.
-        free, reason = error.free_bytes, "products that are too large to judge on this device"
+        fits, reason = error.fits, "products that are too large to judge on this device"
 
         def too_large(operation: Operation) -> str | None:
-            needed = max(map(memory_needed, _workloads(operation, values["task"])))
-            return reason if needed > free else None
+            return None if all(map(fits, _workloads(operation, values["task"]))) else reason
 
         smaller = inventory.narrowed(too_large)
         if holds_run(path) or not smaller.operations:

@@ -89,13 +89,16 @@ class Lab:
                 f"{self.backend.name} has no {workload.dtype} on {device.name}: "
                 f"use task.dtype={' or '.join(device.dtypes)}"
             )
-        # Without the device only miniatures are judged, and its own size is merely compiled.
-        needed = memory_needed(workload) if device.timed else workload.bytes
-        if needed > device.memory_bytes:
+
+        def room_for(task: Task) -> int:
+            # Without the device only miniatures are judged, and its own size is merely compiled.
+            return memory_needed(task) if device.timed else task.bytes
+
+        if (needed := room_for(workload)) > device.memory_bytes:
             raise TooLarge(
                 f"{workload.label} cannot fit in memory: judging it takes {needed / 1e9:.3g} GB, "
                 f"and {device.memory_bytes / 1e9:.3g} GB are free; use smaller sizes",
-                device.memory_bytes,
+                lambda task: room_for(task) <= device.memory_bytes,
             )
 
     def ceilings(self, dtype: str) -> Ceilings:

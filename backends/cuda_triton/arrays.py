@@ -10,6 +10,7 @@ from autoresearch.backend import Layout
 
 from . import driver
 
+# Not psutil: exports copy this file, and do not depend on it.
 _MOST_PINNED = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 8
 
 
