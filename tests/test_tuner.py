@@ -54,6 +54,20 @@ def test_finds_one_peak_among_2592_in_a_few_dozen_trials():
     assert statistics.median(needed) < 50
 
 
+def test_how_slow_the_slow_half_is_changes_no_choice():
+    only = kernel("good", WIDE)
+    tried = configurations(only, seed=0)[:21]
+
+    def next_after(slow):
+        tuner = tuner_of([only])
+        for place, params in enumerate(tried):
+            speedup = 2 + place / 100 if place >= 10 else slow * (1 + place % 3)
+            tuner.tell(only.hash, params, Outcome(Status.OK, speedup=speedup))
+        return [tuner.ask().params for _ in range(5)]
+
+    assert next_after(0.01) == next_after(0.6)
+
+
 def test_the_seed_fixes_the_choices():
     first, again, other = (
         drive(tuner_of([kernel("good", WIDE)], seed), peaked, 12) for seed in (1, 1, 2)

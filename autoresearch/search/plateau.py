@@ -8,10 +8,13 @@ from autoresearch.trial import Status, Trial
 _NOISE = 1.01
 _PATIENCE, _PATIENCE_AT_THE_ROOFLINE = 40, 12
 _AT_THE_ROOFLINE = 0.92
+_LEAST_UNCOUNTED = 6
+"""A kernel's first trials are chosen knowing little of it, so their failing says nothing."""
 
 
-def plateau(standing: Standing, first_trials: int) -> str | None:
-    """Why to stop, if so. A kernel's `first_trials` are blind, so their failing says nothing."""
+def plateau(standing: Standing, blind_trials: int) -> str | None:
+    """Why to stop, if so."""
+    uncounted = max(blind_trials, _LEAST_UNCOUNTED)
     tried: collections.Counter[str] = collections.Counter()
     leader: Trial | None = None
     bar, fruitless = 0.0, 0
@@ -21,7 +24,7 @@ def plateau(standing: Standing, first_trials: int) -> str | None:
         speedup = (trial.speedup or 0.0) if works else 0.0
         if speedup > bar * _NOISE:
             leader, bar, fruitless = trial, speedup, 0
-        elif tried[trial.source_hash] > first_trials and trial.status is not Status.UNFIT:
+        elif tried[trial.source_hash] > uncounted and trial.status is not Status.UNFIT:
             fruitless += 1
     if leader is None:
         return None

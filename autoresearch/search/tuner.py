@@ -206,10 +206,13 @@ class _Arm:
         half = _MOST_OBSERVATIONS // 2
         seen = list(dict.fromkeys([*ranked[:half], *list(self._speedups)[-half:]]))
         scores = np.array([self._speedups[index] for index in seen])
+        # How slow the slow half is does not matter, and would drown the differences at the top.
+        median = np.median(scores)
+        scores = np.maximum(scores, median)
         mean, spread = scores.mean(), max(scores.std(), 0.1 * self.best)
         # A failure says little about its neighbours' speed, so it counts as merely average.
         failed = sorted(self._failed)[-half:]
-        seen, scores = seen + failed, np.concatenate([scores, np.full(len(failed), mean)])
+        seen, scores = seen + failed, np.concatenate([scores, np.full(len(failed), median)])
         untried = np.array(self._worth_scoring(ranked[0]))
         # Configurations in flight have no score yet, but already remove the doubt around them.
         known = np.array([*seen, *self._pending])

@@ -1,4 +1,4 @@
-random_trials: 6 # For each kernel, before the tuner's model takes over. The first is the defaults.
+random_trials: 3 # For each kernel, before the tuner's model takes over. The first is the defaults.
 exploration: 1.5 # How many standard deviations of doubt count in a configuration's favour.
 untimed_trials: 3 # For each kernel, where there is no device to time on.
 compilers: null # Compile processes. null: three quarters of the cores, and at most 12.
