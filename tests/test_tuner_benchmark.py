@@ -1,4 +1,4 @@
-"""benchmarks/spaces.py and tuner.py, on made-up timings."""
+"""benchmarks/spaces.py and tuner.py, on made-up timings and on recorded ones."""
 
 import dataclasses
 import importlib
@@ -13,8 +13,10 @@ from types import SimpleNamespace
 import pytest
 
 from autoresearch.backends.cpu_c.backend import CpuC
+from autoresearch.cli import config
 from autoresearch.errors import Rejection, UsageError
 from autoresearch.kernel import Kernel
+from autoresearch.settings import SearchSettings
 from autoresearch.tasks.softmax import Softmax
 from autoresearch.trial import Outcome, Status
 
@@ -105,6 +107,15 @@ def test_the_defaults_are_no_help_and_a_blind_tuner_is_random_search(recording):
     blind = dataclasses.replace(SETTINGS, random_trials=1000)
     counts = [replay.tuner_trials(recording, {(0, 0)}, blind, seed) for seed in range(60)]
     assert statistics.fmean(counts) == pytest.approx(replay.random_trials(100, 1), rel=0.25)
+
+
+def test_the_shipped_settings_halve_random_search_on_the_largest_recorded_space():
+    recorded = replay.recordings(ROOT / "benchmarks/records/h100-spaces")
+    largest = max(recorded, key=lambda each: len(each.quick))
+    settings = SearchSettings(**config.choices("search")["default"])
+    good = replay.good_ones(largest, 0.02)
+    counts = [replay.tuner_trials(largest, good, settings, seed) for seed in range(20)]
+    assert statistics.fmean(counts) <= replay.random_trials(len(largest.quick), len(good)) / 2
 
 
 def test_the_sweep_prints_a_row_for_each_setting(recording, tmp_path):
