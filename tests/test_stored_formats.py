@@ -15,6 +15,7 @@ STORED = ROOT / "tests/stored"
 
 @pytest.mark.usefixtures("scripted_search")
 def test_a_stored_sweep_keeps_its_jobs(capfd):
+    """It was run with other defaults than today's."""
     folder = shutil.copytree(STORED / "sweep-1", Path("sweep-1"))
     before = read_sweep(folder).jobs
     assert main(list(stored_command(folder))) == 0

@@ -149,6 +149,16 @@ def test_the_users_own_options_of_a_group(tmp_path, opened):
     assert [each["search"]["exploration"] for each in stored] == [1.5, 1]
 
 
+def test_an_edited_option_reopens_a_job(tmp_path, opened):
+    option = tmp_path / "mine/budget/brief.yaml"
+    option.parent.mkdir(parents=True)
+    command = [*BASE, "start=k.py", "--config-dir", "mine", "budget=brief", "seed=0"]
+    for trials, searches in ((1, 1), (1, 1), (2, 2)):
+        option.write_text(f"defaults: [default, _self_]\ntrials: {trials}")
+        assert main(command) == 0
+        assert len(opened) == searches
+
+
 def test_custom_tasks_and_their_own_sizes(tmp_path, opened):
     (tmp_path / "1, good.py").write_text(OWN_TASK.format(2))
     (tmp_path / "2.py").write_text("def (")

@@ -109,9 +109,16 @@ def is_settled(job: Job, path: Path, composed: DictConfig) -> bool:
 
 
 def _terms(job: Job, composed: DictConfig) -> str:
-    """The user's files count, so that a result is never passed off as that of an edited one."""
-    text = "".join(OmegaConf.to_yaml(composed[group]) for group in resume.CHANGEABLE)
-    digest = hashlib.sha256(text.encode())
+    """The user's files count, so that a result is never passed off as that of an edited one.
+
+    Defaults do not, as in a resume, so that a release that changes one reopens no job.
+    """
+    given = {
+        key: OmegaConf.select(composed, key)
+        for key in sorted(each.lstrip("~") for each in job.settings)
+        if key.partition(".")[0] in resume.CHANGEABLE
+    }
+    digest = hashlib.sha256(OmegaConf.to_yaml(given).encode())
     for key in KNOWN_BY_CONTENT:
         with contextlib.suppress(KeyError, OSError):
             digest.update(Path(job.settings[key]).read_bytes())
