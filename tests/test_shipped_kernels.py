@@ -81,6 +81,7 @@ CASES = {
         *({"m": m, "n": 70, "k": 768, "format": f} for f in [*GGUF, *AFFINE] for m in (1, 5, 40)),
         *({"m": m, "n": 35, "k": 576, "format": "q5_0", "strict": True} for m in (1, 40)),
         {"m": 2, "n": 35, "k": 384, "format": "affine4", "group_size": 128},
+        {"m": 1, "n": 72, "k": 768, "format": "q6_k"},  # Its bytes end on a multiple of 16.
     ],
     "reduce": [ROWS, ROWS | {"op": "max"}, LONG_ROWS, LONG_ROWS | {"op": "max"}],
     "rmsnorm": [ROWS],
