@@ -1,8 +1,8 @@
 """Attention for one new token, in CUDA C++ for Hopper and later, where the batch fills the card.
 
 A block has one whole cache. One thread streams it through a ring in shared memory, in contiguous
-bulk copies: memory serves those faster than a tensor map's half rows, and the bank conflicts of
-unswizzled rows hide behind it. Each of the other warps takes 16 tokens of every stage.
+bulk copies, and each of the other warps takes 16 tokens of every stage. Rows are not swizzled:
+with four warps or more, their bank conflicts hide behind the wait for memory.
 """
 
 import math
@@ -11,7 +11,7 @@ import torch
 
 from autoresearch.backends.cuda_triton import cuda_kernel
 
-SPACE = {"warps": [4, 2, 8], "stages": [3, 2, 4], "overlap": [True, False]}
+SPACE = {"warps": [8, 12, 4], "stages": [2, 3, 4], "overlap": [True, False]}
 
 SOURCE = r"""
 #include "parts/ampere.cuh"
