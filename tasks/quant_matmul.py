@@ -169,8 +169,10 @@ class QuantMatmul(Task):
         sums = _Sums(*(xp.concat(each, axis=1) for each in zip(*pieces, strict=True)))
         scale, roundings = xp.maximum(xp.abs(sums.value), sums.terms), roundings_of_sum(self.k)
         coarse = _COARSEST * xp.maximum(scale, sums.groups)
-        granted = 0.0 if self.strict else xp.maximum(_deviations(xp, x) * sums.noise, coarse)
-        return (Expected(sums.value, scale, roundings, roundings * sums.parts, granted),)
+        luck = _shared_luck(xp, x)
+        granted = 0.0 if self.strict else xp.maximum(_deviations(luck) * sums.noise, coarse)
+        cancelled = roundings * sums.parts
+        return (Expected(sums.value, scale, roundings, cancelled, granted, bias=_bias(xp, luck)),)
 
     def _sums(self, xp: Any, x: Array, *stored: Array) -> _Sums:
         """For some rows of weights."""
@@ -234,12 +236,28 @@ def _steps(xp: Any, x: Array) -> Array:
     return xp.max(xp.abs(xp.reshape(x, (x.shape[0], -1, _RUN))), axis=-1) / 127
 
 
-def _deviations(xp: Any, x: Array) -> Array:
-    """How many standard deviations of that noise make a unit, for each row of `x`.
+def _shared_luck(xp: Any, x: Array) -> Array:
+    """For each row of `x`, one over the root of how many runs decide it.
 
-    About two, which is ggml's normalised squared error of 5e-4. Where a few runs decide a row,
-    all its outputs share their luck, and averaging over outputs does not help.
+    All its outputs share those runs' errors, so averaging over outputs does not help.
     """
     squares = _steps(xp, x) ** 2
     total = xp.clip(xp.sum(squares, axis=1, keepdims=True), math.ulp(0), None)
-    return 1.75 + 3.25 * xp.sqrt(xp.sum((squares / total) ** 2, axis=1, keepdims=True))
+    return xp.sqrt(xp.sum((squares / total) ** 2, axis=1, keepdims=True))
+
+
+def _deviations(luck: Array) -> Array:
+    """How many standard deviations of 8-bit noise make a unit.
+
+    In a long row about two, which is ggml's normalised squared error of 5e-4.
+    """
+    return 1.75 + 3.25 * luck
+
+
+def _bias(xp: Any, luck: Array) -> float:
+    """For `Expected.bias`. The errors of 64 runs or more, in all rows, cancel well enough.
+
+    Through the weights' offsets, those of one run scale every output alike, by 0.5% (RMS).
+    """
+    overall = math.sqrt(float(xp.sum(luck * luck))) / luck.shape[0]
+    return 0.015 * max(0.0, overall - 1 / math.sqrt(64))

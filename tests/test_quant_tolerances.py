@@ -167,6 +167,23 @@ def test_the_luck_of_one_run_of_activations_fails_no_honest_kernel():
     assert all(passes(task, "normal", [eight_bits_with_true_sums], seed)[0] for seed in range(200))
 
 
+@pytest.mark.parametrize("format", ["q4_k", "q5_1", "affine4"])
+def test_rounding_that_all_rows_share_is_no_bias(format):
+    """One run decides every output, and its activations all round up by a quarter of a step."""
+    task = workload(format, m=1, n=20000, k=256)
+    values, (x, *stored) = drawn(task, "normal")
+    x[:] = 0
+    x[0, :32] = np.append(np.resize([60.75, -50.25], 31), 127)
+    (expected,) = task.reference(values.xp, *widened((x, *stored), np.float64))
+    target, got = Target.of(values.xp, expected, task.dtype), eight_bits(task, x, *stored)
+    honest, scaled = Errors(), Errors()
+    honest.add(values.xp, got, target)
+    scaled.add(values.xp, 1.05 * got, target)
+    assert honest.leaning > 0.015 * honest.signal
+    assert honest.within()
+    assert scaled.biased
+
+
 @pytest.mark.parametrize("format", [*GGUF, *AFFINE])
 def test_lost_work_fails_even_in_a_long_sum(format):
     task = workload(format, m=8, n=16, k=14336)
